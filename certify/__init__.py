@@ -1,0 +1,1 @@
+"""Certify that generation and training compute the same logprobs, bit for bit."""

@@ -1,0 +1,1 @@
+"""Engine harnesses, the batch-invariant kernels and the model presets."""
