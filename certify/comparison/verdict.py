@@ -1,0 +1,109 @@
+"""The one place that decides a verdict. `verify` asks it again, of the signed report."""
+
+from collections.abc import Iterator
+
+from certify.comparison.accuracy import MIN_TOKENS
+from certify.config.schema import ROLES
+from certify.report.schema import Report, Tokens, Verdict
+
+DIFFERENCES = {
+    "mismatched": "logprobs differ between generation and training",
+    "processed_mismatched": "processed logprobs differ between generation and training",
+    "rows_mismatched": "logits rows differ between generation and training",
+    "generation_drift": "generation results changed with the schedule",
+    "training_drift": "training results changed with the schedule",
+}
+
+
+def judge(report: Report) -> tuple[Verdict, list[str]]:
+    """Return the verdict that the report's findings support, and the reasons for it."""
+    if report.error is not None:
+        return "INCONCLUSIVE", [report.error]
+    differences = list(_differences(report.tokens))
+    failures = list(_wrong_values(report))
+    doubts = list(_doubts(report))
+    tolerance = report.config.get("tolerance")
+    if differences and isinstance(tolerance, dict) and tolerance:
+        failures += _exceeded(report, tolerance)
+    else:
+        failures = differences + failures
+    if failures:
+        return "FAILED", failures + doubts
+    if doubts:
+        return "INCONCLUSIVE", doubts
+    return ("WITHIN_TOLERANCE", differences) if differences else ("CERTIFIED", [])
+
+
+def _differences(tokens: Tokens) -> Iterator[str]:
+    for name, text in DIFFERENCES.items():
+        count = getattr(tokens, name)
+        # Without temperature or truncation, the processed logprobs are the raw ones.
+        if count and not (name == "processed_mismatched" and count == tokens.mismatched):
+            yield f"{count:,} of {tokens.compared:,} {text}"
+
+
+def _exceeded(report: Report, tolerance: dict) -> Iterator[str]:
+    metrics = report.metrics.model_dump()
+    for name, bound in tolerance.items():
+        value = metrics.get(name)
+        if value is None or not isinstance(bound, int | float) or value > bound:
+            yield f"{name} is {value}, beyond the tolerance of {bound}"
+
+
+def _wrong_values(report: Report) -> Iterator[str]:
+    if report.tokens.non_finite:
+        yield f"{report.tokens.non_finite:,} of {report.tokens.compared:,} logprobs are not finite"
+    for check in report.accuracy:
+        if check.limit is None:
+            continue
+        if check.error is None:
+            yield f"the accuracy check's {check.logprobs} logprobs are not finite"
+        elif check.error > check.limit:
+            yield (
+                f"the {check.logprobs} logprobs are not right: their mean error against float32 "
+                f"is {check.error:.3g}, and the limit is {check.limit:.3g}"
+            )
+
+
+def _doubts(report: Report) -> Iterator[str]:
+    """Each way in which a pass would be empty."""
+    if not report.tokens.compared:
+        yield "no token was compared"
+    for scenario in report.scenarios:
+        if not scenario.tokens.compared:
+            yield f"scenario {scenario.name} compared no token"
+        for expectation in scenario.unmet:
+            yield f"scenario {scenario.name} did not happen: {expectation}"
+    if report.kind == "run":
+        yield from _unproven_checks(report)
+        yield from _unproven_kernels(report)
+
+
+def _unproven_checks(report: Report) -> Iterator[str]:
+    control = report.control
+    if control is None or not (control.mismatched and control.rows_mismatched):
+        yield "the comparison did not see the control's planted difference"
+    if report.config.get("accuracy") is not False and not report.accuracy:
+        yield "the accuracy check did not run"
+    for check in report.accuracy:
+        if check.limit is None:
+            yield "the accuracy check has no limit: stock Transformers is not finite on this model"
+        if check.tokens < MIN_TOKENS:
+            yield f"the accuracy check had {check.tokens} tokens, and needs {MIN_TOKENS}"
+
+
+def _unproven_kernels(report: Report) -> Iterator[str]:
+    for role in ROLES:
+        side, asked = report.sides.get(role), report.config.get(role)
+        if side is None or not isinstance(asked, dict):
+            yield f"nothing is known of what ran on the {role} side"
+            continue
+        replaced = asked.get("kernels")
+        calls = dict.fromkeys(replaced if isinstance(replaced, dict) else (), 0) | side.kernel_calls
+        if asked.get("stack") == "invariant" and not calls:
+            yield f"{role} called no invariant kernel"
+        for operator, count in calls.items():
+            if not count:
+                yield f"{role} never called its {operator} kernel"
+        for reduction in side.uncovered_reductions:
+            yield f"{role} ran {reduction}, a reduction that the invariant stack does not cover"

@@ -1,0 +1,108 @@
+"""Every config key, with its type and default."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+Role = Literal["generation", "training"]
+Stack = Literal["invariant", "native", "stock"]
+Dtype = Literal["bf16", "fp16", "fp32"]
+Placement = Literal["dedicated", "colocated"]
+BoundedMetric = Literal[
+    "gen_kl_error",
+    "policy_kl_error",
+    "token_mult_prob_error",
+    "js_divergence_error",
+    "mean_abs_diff",
+    "max_abs_diff",
+]
+Positive = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+
+ROLES: tuple[Role, Role] = ("generation", "training")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class ModelChoice(Section):
+    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    # None follows the model: synthetic for a preset, otherwise the checkpoint.
+    weights: Literal["checkpoint", "synthetic"] | None = None
+    layers: Positive | None = None
+    seed: Natural = 0  # Of synthetic weights.
+
+
+class Layout(Section):
+    tp: Positive = 1
+    pp: Positive = 1
+    ep: Positive = 1
+    etp: Positive = 1
+    dp: Positive | None = None
+    sequence_parallel: bool = False
+
+    @property
+    def ranks(self) -> int:
+        """Without `dp`, the fewest ranks that hold both the dense and the expert layout."""
+        stage = self.tp * self.dp if self.dp else math.lcm(self.tp, self.ep * self.etp)
+        return stage * self.pp
+
+
+class Side(Section):
+    engine: str = "transformers"
+    stack: Stack = "invariant"
+    layout: Layout = Layout()
+    python: str | None = None
+    kernels: dict[str, str] = {}
+    options: dict[str, JsonValue] = {}
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """`options` without `env`, which is set before the engine's process starts."""
+        return {key: value for key, value in self.options.items() if key != "env"}
+
+
+class Precision(Section):
+    dtype: Dtype = "bf16"
+    router: Literal["fp32", "fp64"] = "fp32"
+    recipe: str | None = None
+    first_layers_bf16: Natural = 0
+    last_layers_bf16: Natural = 0
+
+
+class Sampling(Section):
+    temperature: float = Field(1.0, gt=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: Positive | None = None
+    seed: Natural = 0
+    # The first token comes from the prefill: only a second one exercises decoding.
+    max_new_tokens: int = Field(32, ge=2)
+
+    @property
+    def processes(self) -> bool:
+        """Whether processed logprobs are anything other than the raw ones."""
+        return self.temperature != 1 or self.top_p != 1 or self.top_k is not None
+
+
+class Config(Section):
+    model: ModelChoice = ModelChoice()
+    generation: Side = Side()
+    training: Side = Side()
+    placement: Placement = "dedicated"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    router_replay: bool = False
+    timeout: float = Field(1800.0, gt=0)
+    precision: Precision = Precision()
+    sampling: Sampling = Sampling()
+    prompts: str | None = None
+    suite: Literal["quick", "standard", "full"] = "quick"
+    steps: Natural = 0
+    accuracy: bool = True
+    tolerance: (
+        Annotated[dict[BoundedMetric, Annotated[float, Field(ge=0)]], Field(min_length=1)] | None
+    ) = None
+
+    def side(self, role: Role) -> Side:
+        return self.generation if role == "generation" else self.training

@@ -1,0 +1,144 @@
+"""The shape of report.json.
+
+Released reports must open for ever: a new field needs a default, and any other change needs a
+new `schema_version` with a migration.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+Verdict = Literal["CERTIFIED", "WITHIN_TOLERANCE", "FAILED", "INCONCLUSIVE"]
+
+EXIT_CODES: dict[Verdict, int] = {
+    "CERTIFIED": 0,
+    "WITHIN_TOLERANCE": 0,
+    "FAILED": 1,
+    "INCONCLUSIVE": 3,
+}
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Tokens(Record):
+    """Counts of compared tokens."""
+
+    compared: int
+    mismatched: int  # The two sides' raw logprobs differ in their bits.
+    processed_mismatched: int
+    rows_mismatched: int  # The digests of the logits rows differ.
+    non_finite: int
+    # A side differs from its own first result for the same request and step.
+    generation_drift: int
+    training_drift: int
+
+    @property
+    def differ(self) -> bool:
+        across = self.mismatched or self.processed_mismatched or self.rows_mismatched
+        return bool(across or self.generation_drift or self.training_drift)
+
+
+class Metrics(Record):
+    """Over the raw logprobs. A metric that is not finite, or has no tokens, is None."""
+
+    gen_kl_error: float | None
+    policy_kl_error: float | None
+    token_mult_prob_error: float | None
+    sampling_importance_ratio: float | None
+    js_divergence_error: float | None
+    mean_abs_diff: float | None
+    max_abs_diff: float | None
+    max_ulp: int | None
+
+
+class BadToken(Record):
+    """The first token of a sequence at which anything differs or is not finite."""
+
+    sequence: int
+    position: int
+    token_id: int
+    generation_logprob: float | None
+    training_logprob: float | None
+
+
+class ScenarioResult(Record):
+    name: str
+    tokens: Tokens
+    first_bad_tokens: list[BadToken]
+    observed: dict[str, JsonValue] = {}  # What each side's engine did.
+    unmet: list[str] = []  # What should have happened, and did not.
+
+
+class Control(Record):
+    """How much of a planted difference the ordinary comparison saw."""
+
+    compared: int
+    mismatched: int
+    rows_mismatched: int
+
+
+class Accuracy(Record):
+    """Mean absolute error against stock Transformers in float32."""
+
+    logprobs: Literal["raw", "processed"]
+    tokens: int
+    error: float | None
+    stock_error: float | None  # Of stock Transformers at the run's own precision.
+    limit: float | None
+
+
+class Divergence(Record):
+    layer: int | None
+    operator: str
+
+
+class Scope(Record):
+    device: str | None  # "cpu" or "cuda". None where that is not known.
+    substitutions: list[str] = []
+    not_covered: dict[str, str] = {}  # A scenario or check, and why it did not run.
+    weights_digest: str | None = None
+
+
+class SideRecord(Record):
+    device: str
+    device_name: str
+    versions: dict[str, str]
+    kernel_sources: dict[str, str]
+    kernel_calls: dict[str, int]
+    uncovered_reductions: list[str]
+
+
+class Source(Record):
+    commit: str
+    dirty: bool
+
+
+class Provenance(Record):
+    source: Source | None  # The working directory's repository.
+    editable_installs: dict[str, Source | None] = {}
+    versions: dict[str, str] = {}
+    digests: dict[str, str] = {}
+    environment: dict[str, str] = {}
+
+
+class Report(Record):
+    schema_version: Literal[1]
+    kind: Literal["run", "dump"]
+    created: str
+    verdict: Verdict
+    reasons: list[str]  # Why the verdict is not CERTIFIED.
+    error: str | None = None  # What cut the run short.
+    scope: Scope
+    tokens: Tokens
+    metrics: Metrics
+    bits_digest: str
+    scenarios: list[ScenarioResult]  # The evidence's `scenario` indexes this list.
+    control: Control | None = None
+    accuracy: list[Accuracy] = []
+    divergence: Divergence | None = None
+    sides: dict[str, SideRecord] = {}
+    config: dict[str, JsonValue]  # Plain data, so that a report outlives the config's schema.
+    provenance: Provenance
+    timings: dict[str, float] = {}
