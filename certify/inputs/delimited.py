@@ -1,0 +1,83 @@
+"""Records from CSV and its kin, as spreadsheets export them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from certify.errors import UsageError
+from certify.inputs.records import CHAT_FIELDS, FIELDS, TOKEN_FIELDS, field_name, no_field_error
+
+DELIMITERS = ",;\t|"
+MAX_TITLE_ROWS = 20
+
+
+def delimited_records(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row under the header, which is the first row that names a prompt field."""
+    lines = io.StringIO(text).readlines()
+    start, delimiter, header = _find_header(lines, path)
+    columns = {i: field_name(name) for i, name in enumerate(header) if field_name(name) in FIELDS}
+    if len(set(columns.values())) < len(columns):
+        raise UsageError(f"{path}, line {start}: two prompt columns share a name. Keep one.")
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        place = f"{path}, line {start + reader.line_num + 1}"
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            raise UsageError(
+                f"{place}: invalid CSV: {error}. Close every quote, and double those inside a cell."
+            ) from None
+        if row is None:
+            return
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or cells == header:
+            continue
+        if any(cells[len(header) :]):
+            raise UsageError(
+                f"{place}: the row has {len(row)} cells and the header {len(header)}. "
+                f"Put quotes around text that contains {delimiter!r}."
+            )
+        cells += [""] * (len(header) - len(cells))
+        yield place, {name: _cell(cells[i], name) for i, name in columns.items()}
+
+
+def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+    """The header's line number, the delimiter and the header's cells."""
+    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(DELIMITERS + ' "\n'))
+    top = list(islice(filled, MAX_TITLE_ROWS + 1))
+    for number, line in top:
+        splits = [(delimiter, _split(line, delimiter)) for delimiter in _delimiters(path)]
+        named = [(d, cells) for d, cells in splits if set(map(field_name, cells)) & set(FIELDS)]
+        if named:
+            return number, *max(named, key=lambda split: len(split[1]))
+    number, line = top[0] if top else (1, "")
+    widest = max((_split(line, delimiter) for delimiter in DELIMITERS), key=len)
+    raise no_field_error(f"{path}, line {number}", widest)
+
+
+def _delimiters(path: Path) -> str:
+    """The first is taken when the header has a single column."""
+    return "\t" + DELIMITERS if path.suffix.lower() == ".tsv" else DELIMITERS
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    row = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in row]
+
+
+def _cell(text: str, name: str) -> Any:
+    """A cell holds a list as JSON. Token ids may also be bare, between spaces or commas."""
+    if name in TOKEN_FIELDS and re.fullmatch(r"\[?[0-9,\s]+\]?", text):
+        return [int(digits[:20]) for digits in re.findall("[0-9]+", text)]
+    if name in (*TOKEN_FIELDS, *CHAT_FIELDS) or re.match(r'\[\s*\{\s*"(role|from|content)"', text):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+    return text

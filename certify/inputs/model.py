@@ -1,0 +1,141 @@
+"""Finds the model that a config names, and digests its files."""
+
+import copy
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from certify.config.presets import presets
+from certify.config.schema import ModelChoice
+from certify.config.wording import shown, suggestion
+from certify.errors import UsageError
+from certify.inputs import checkpoint, hub
+from certify.inputs.jsontext import read_object
+from certify.protocol import Model
+
+__all__ = ["resolve_model", "tokenizer_digest", "weights_digest"]
+
+# Raise these when the same seed gives other weights, or the same text other byte tokens.
+SYNTHETIC_WEIGHTS_VERSION = 1
+BYTE_TOKENS_VERSION = 1
+
+_ONE_ENTRY_A_LAYER = (
+    "hybrid_override_pattern",
+    "layer_types",
+    "layers_block_type",
+    "mlp_layer_types",
+    "no_rope_layers",
+)
+
+
+def resolve_model(choice: ModelChoice) -> Model:
+    """Take `choice.name` as a preset, else as a folder, else as a hub name."""
+    name = choice.name
+    if name in presets():
+        return Model(name, _cut(copy.deepcopy(presets()[name]), choice), None, choice.seed)
+    local = _local_folder(name)
+    folder = local or hub.fetch_description(name)
+    config = _cut(_read_config(folder), choice)
+    if choice.weights == "synthetic":
+        return Model(name, config, folder, choice.seed)
+    if local is None:
+        hub.fetch_weights(name, folder)
+    checkpoint.check_weights(folder)
+    return Model(name, config, folder, None)
+
+
+def weights_digest(model: Model) -> str:
+    """SHA-256 over the config and the weights. Where the files lie does not matter."""
+    if model.synthetic_seed is not None:
+        synthetic = {"seed": model.synthetic_seed, "version": SYNTHETIC_WEIGHTS_VERSION}
+        return _digest({"config": model.config, "synthetic": synthetic})
+    assert model.folder is not None
+    files = _file_digests(checkpoint.weight_files(model.folder))
+    return _digest({"config": model.config, "files": files})
+
+
+def tokenizer_digest(model: Model) -> str:
+    """SHA-256 over the tokenizer's and the chat template's files."""
+    if model.folder is None or not checkpoint.has_tokenizer(model.folder):
+        return _digest({"byte_tokens": BYTE_TOKENS_VERSION})
+    paths = [model.folder / name for name in checkpoint.TOKENIZER_FILES]
+    return _digest({"files": _file_digests([path for path in paths if path.is_file()])})
+
+
+def _local_folder(name: str) -> Path | None:
+    path = os.path.abspath(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path):
+        raise UsageError(f"model.name={name} is a file. Name the folder that holds config.json.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UsageError(f"model.name={name}: the folder {path} does not exist. Check the path.")
+    # A hub name has an owner, but for a few old ones. A mistyped preset needs no network.
+    if "/" not in name and (hint := suggestion(name, presets())):
+        raise UsageError(
+            f"model.name={name} is not a preset or a folder.{hint} The presets are: "
+            f"{', '.join(presets())}. For a hub model, write owner/name."
+        )
+    return None
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / checkpoint.CONFIG
+    if not os.path.isfile(path):
+        raise UsageError(
+            f"{folder} has no config.json. Set model.name to a Hugging Face checkpoint, "
+            "as `save_pretrained` writes it."
+        )
+    config = read_object(path)
+    if config.get("quantization_config"):
+        raise UsageError(
+            f"{path} has a quantization_config, and quantised checkpoints are not supported. "
+            "Set model.name to the unquantised model."
+        )
+    if not isinstance(config.get("model_type"), str):
+        raise UsageError(f"{path} has no model_type. Use a Hugging Face model's config.json.")
+    return config
+
+
+def _cut(config: dict[str, Any], choice: ModelChoice) -> dict[str, Any]:
+    """Keep the first `choice.layers` layers."""
+    layers, total = choice.layers, config.get("num_hidden_layers")
+    if layers is None:
+        return config
+    if not isinstance(total, int):
+        raise UsageError(
+            f"model.layers={layers}, but num_hidden_layers is {shown(total)} in the config.json "
+            f"of {choice.name}. Use model.layers=null."
+        )
+    if layers > total:
+        raise UsageError(
+            f"model.layers={layers}, but {choice.name} has {total} layers. Use 1 to {total}."
+        )
+    cut = config | {"num_hidden_layers": layers}
+    for key in _ONE_ENTRY_A_LAYER:
+        if isinstance(config.get(key), list | str):
+            cut[key] = config[key][:layers]
+    if isinstance(config.get("mlp_only_layers"), list):
+        cut["mlp_only_layers"] = [i for i in config["mlp_only_layers"] if i in range(layers)]
+    return cut
+
+
+def _digest(value: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _file_digests(paths: Sequence[Path]) -> dict[str, str]:
+    with ThreadPoolExecutor() as pool:
+        return dict(zip((path.name for path in paths), pool.map(_file_digest, paths), strict=True))
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
