@@ -1,0 +1,36 @@
+"""The Triton path: forward passes whose result for a row depends on that row alone.
+
+Three rules make that hold whatever tiles, layouts and vector widths the compiler picks:
+
+- Sums go through `tl.dot`, which walks K in order, or through `tree_sum`. A plain `tl.sum` of
+  floats would follow the layout, and the layout follows the inputs' alignment.
+- `launch` turns off the contraction of products and sums. A fused one is written `tl.fma`.
+- Nothing is tuned at run time or read back by the host, so every call fits in a CUDA graph.
+
+Arguments are checked by the front end, `harnesses.kernels`. Last strides must be 1.
+"""
+
+from harnesses.kernels.gpu.activations import squared_relu, swiglu
+from harnesses.kernels.gpu.attention import attention
+from harnesses.kernels.gpu.combine import combine
+from harnesses.kernels.gpu.exp import exp
+from harnesses.kernels.gpu.grouped_matmul import grouped_matmul
+from harnesses.kernels.gpu.log_softmax import log_softmax_at
+from harnesses.kernels.gpu.matmul import matmul
+from harnesses.kernels.gpu.rms_norm import rms_norm
+from harnesses.kernels.gpu.rope import rope
+from harnesses.kernels.gpu.top_experts import top_experts
+
+__all__ = [
+    "attention",
+    "combine",
+    "exp",
+    "grouped_matmul",
+    "log_softmax_at",
+    "matmul",
+    "rms_norm",
+    "rope",
+    "squared_relu",
+    "swiglu",
+    "top_experts",
+]

@@ -1,0 +1,61 @@
+"""SwiGLU and squared ReLU, with the routing probability applied before the one rounding."""
+
+import torch
+import triton
+import triton.language as tl
+
+from harnesses.kernels.gpu.exp import accurate_exp
+from harnesses.kernels.gpu.launch import ceil_div, launch
+
+_ROWS, _COLUMNS = 4, 256
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["probs"])
+def _activation(
+    out: tl.tensor,
+    x: tl.tensor,
+    up: tl.tensor,
+    probs: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    x_stride: tl.tensor,
+    up_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    across = tl.cdiv(width, COLUMNS)
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < width)
+    value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    if up is None:
+        value = tl.where(value <= 0.0, 0.0, value)
+        value *= value
+    else:
+        factor = tl.load(up + row * up_stride + column, inside, 0.0).to(tl.float32)
+        value = tl.div_rn(value, 1.0 + accurate_exp(-value)) * factor
+    if probs is not None:
+        value *= tl.load(probs + row, row < rows, 0.0)
+    tl.store(out + row * width + column, value, inside)
+
+
+def _activate(x: torch.Tensor, up: torch.Tensor | None, probs: torch.Tensor | None) -> torch.Tensor:
+    rows, width = x.shape
+    out = x.new_empty((rows, width))
+    launch(
+        _activation,
+        ceil_div(rows, _ROWS) * ceil_div(width, _COLUMNS),
+        *(out, x, up, None if probs is None else probs.contiguous(), rows, width),
+        *(x.stride(0), 0 if up is None else up.stride(0), _ROWS, _COLUMNS),
+    )
+    return out
+
+
+def swiglu(gate: torch.Tensor, up: torch.Tensor, probs: torch.Tensor | None) -> torch.Tensor:
+    """`gate / (1 + exp(-gate)) * up * probs`, left to right in float32, rounded once."""
+    return _activate(gate, up, probs)
+
+
+def squared_relu(x: torch.Tensor, probs: torch.Tensor | None) -> torch.Tensor:
+    """`max(x, 0)² * probs`, left to right in float32, rounded once. NaN stays NaN."""
+    return _activate(x, None, probs)

@@ -1,0 +1,86 @@
+"""Every expert's matmul in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.matmul import FLOAT32_TILES, Tile, dot_in_order
+
+# Each with the most rows that an expert may have on average for it to be chosen.
+TILES = (
+    (8, Tile(16, 64, 128, 4, 4)),
+    (64, Tile(64, 128, 64, 4, 4)),
+    (float("inf"), Tile(128, 128, 64, 8, 3)),
+)
+
+
+def choose_tile(rows: int, experts: int, itemsize: int) -> Tile:
+    if itemsize == 4:
+        return FLOAT32_TILES[-1 if rows <= 16 * experts else 0]
+    return next(tile for most, tile in TILES if rows <= most * experts)
+
+
+@triton.jit(do_not_specialize=["rows", "experts"], do_not_specialize_on_alignment=["offsets"])
+def _grouped_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    experts: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    GROUPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WHOLE_BLOCKS: tl.constexpr,
+) -> None:
+    row_tile = tl.program_id(0) // tl.cdiv(columns, BLOCK_N)
+    column = tl.program_id(0) % tl.cdiv(columns, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+
+    # The rows after the last expert's are one more group, with a depth of zero.
+    group = tl.arange(0, GROUPS)
+    starts = tl.minimum(tl.load(offsets + group, group <= experts, rows), rows)
+    ends = tl.minimum(tl.load(offsets + group + 1, group < experts, rows), rows)
+    tiles = tl.cdiv(ends - starts, BLOCK_M)
+    earlier = tl.cumsum(tiles, 0) <= row_tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert > experts:
+        return
+    first = tl.load(offsets + expert) + (row_tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
+    end = tl.minimum(tl.load(offsets + expert + 1, expert < experts, rows), rows)
+    row = first.to(tl.int64) + tl.arange(0, BLOCK_M)
+
+    weight += expert.to(tl.int64) * expert_stride
+    weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
+    walked = depth * (expert < experts).to(tl.int32)
+    total = dot_in_order(x + row * x_stride, row < end, weight_rows, walked, BLOCK_K, WHOLE_BLOCKS)
+    inside = (row < end)[:, None] & (column < columns)[None, :]
+    tl.store(out + row[:, None] * columns + column[None, :], total, inside)
+
+
+def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """Rows `offsets[e]:offsets[e + 1]` by `weight[e]`, each with the bits that `matmul` gives it.
+
+    `offsets` starts at 0. Rows from its last entry on are zeros. The grid is an upper bound and
+    each program finds its own expert, so the host never needs the counts.
+    """
+    rows, (experts, columns, depth) = x.shape[0], weight.shape
+    out = x.new_empty((rows, columns))
+    tile = choose_tile(rows, experts, x.itemsize)
+    row_tiles = min(rows, ceil_div(rows, tile.rows) + experts)
+    launch(
+        _grouped_matmul,
+        row_tiles * ceil_div(columns, tile.columns),
+        *(out, x, weight, offsets.contiguous(), rows, experts, columns, depth),
+        *(x.stride(0), weight.stride(0), weight.stride(1), next_power_of_two(experts + 1)),
+        *(tile.rows, tile.columns, tile.depth, depth % tile.depth == 0),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

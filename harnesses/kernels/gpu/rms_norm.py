@@ -1,0 +1,49 @@
+"""RMSNorm."""
+
+import torch
+import triton
+import triton.language as tl
+
+from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.tree import tree_sum
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    values = tl.load(x + row * stride + column, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    mean = tl.div_rn(tree_sum(values * values), WIDTH * 1.0)
+    inverse = tl.div_rn(1.0, tl.sqrt_rn(mean + eps))
+    tl.store(out + row * WIDTH + column, values * inverse * gain, inside)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """RMSNorm whose result for a row depends on that row alone.
+
+    Squares are summed in float32 over a fixed tree. The normalised value is multiplied by the
+    weight in float32 and rounded once.
+    """
+    rows, width = x.shape
+    out = x.new_empty((rows, width))
+    block = next_power_of_two(width)
+    block_rows = max(1, 1024 // block)
+    launch(
+        _rms_norm,
+        ceil_div(rows, block_rows),
+        *(out, x, weight, rows, x.stride(0), float(eps), width, block_rows, block),
+        num_warps=4 if block <= 4096 else 8,
+    )
+    return out

@@ -1,0 +1,83 @@
+"""The router's choice of experts."""
+
+import torch
+import triton
+import triton.language as tl
+
+from harnesses.kernels.gpu.exp import accurate_exp
+from harnesses.kernels.gpu.launch import launch, next_power_of_two
+from harnesses.kernels.gpu.tree import tree_sum
+
+
+@triton.jit
+def _divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    """Correctly rounded division, which `/` is only in float64."""
+    if numerator.dtype == tl.float64:
+        quotient = numerator / denominator
+    else:
+        quotient = tl.div_rn(numerator, denominator)
+    return quotient
+
+
+@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["scores", "forced"])
+def _top_experts(
+    probs: tl.tensor,
+    ids: tl.tensor,
+    scores: tl.tensor,
+    forced: tl.tensor,
+    stride: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    scores += row * stride
+    expert = tl.arange(0, BLOCK)[None, :]
+    slot = tl.arange(0, SLOTS)[None, :]
+    used = slot < TOP_K
+    values = tl.load(scores + expert, expert < EXPERTS, float("-inf"))
+
+    if forced is None:
+        keys = tl.where(values == values, values, float("-inf"))
+        free = expert < EXPERTS
+        chosen = tl.full((1, SLOTS), EXPERTS, tl.int32)
+        for rank in range(TOP_K):
+            best = tl.max(tl.where(free, keys, float("-inf")))
+            winner = tl.min(tl.where(free & (keys == best), expert, EXPERTS))
+            chosen = tl.where(slot == rank, winner, chosen)
+            free &= expert != winner
+    else:
+        chosen = tl.load(forced + row * TOP_K + slot, used, EXPERTS).to(tl.int32)
+    chosen = tl.sort(chosen, dim=1)
+
+    picked = tl.load(scores + chosen, (chosen >= 0) & (chosen < EXPERTS), float("nan"))
+    # Renormalising is a softmax over the chosen alone, which forced experts cannot underflow.
+    terms = tl.where(used, picked, float("-inf")) if NORMALIZE else values
+    peak = tl.max(terms, axis=1, keep_dims=True)
+    shares = _divide(accurate_exp(picked - peak), tree_sum(accurate_exp(terms - peak)))
+    tl.store(probs + row * TOP_K + slot, shares, used)
+    tl.store(ids + row * TOP_K + slot, chosen, used)
+
+
+def top_experts(
+    scores: torch.Tensor, top_k: int, normalize: bool, ids: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Float32 probabilities and int32 ids of each row's experts, in ascending order of id.
+
+    The experts are `ids`, or else the `top_k` highest scores, with ties going to the lower id and
+    NaN counting as -inf. The softmax is over all experts, or over the chosen if `normalize`. It
+    is summed over a fixed tree in the scores' dtype, and rounded once.
+    """
+    rows, experts = scores.shape
+    probs = scores.new_empty((rows, top_k), dtype=torch.float32)
+    chosen = scores.new_empty((rows, top_k), dtype=torch.int32)
+    launch(
+        _top_experts,
+        rows,
+        *(probs, chosen, scores, None if ids is None else ids.contiguous(), scores.stride(0)),
+        *(experts, top_k, normalize, next_power_of_two(experts), max(2, next_power_of_two(top_k))),
+        num_warps=1,
+    )
+    return probs, chosen

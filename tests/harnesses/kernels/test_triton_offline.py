@@ -1,0 +1,113 @@
+"""What can be learnt about the Triton kernels without a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from harnesses.kernels import AttentionBatch, gpu  # noqa: E402
+
+HOPPER_SHARED_MEMORY = 227 * 1024
+
+
+def test_the_kernels_pass_their_tests_in_the_interpreter():
+    # Triton reads the variable as it is imported, hence another process.
+    tests = Path(__file__).with_name("test_triton.py")
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", tests],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " passed" in result.stdout
+    assert "skipped" not in result.stdout
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Make each launch compile for Hopper instead of running, and list what was compiled."""
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: "offline",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernels.append(run(self, *args, warmup=True, **options))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return kernels
+
+
+def blank(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def indices(*shape):
+    return blank(*shape, dtype=torch.int32)
+
+
+def attend(queries):
+    batch = AttentionBatch(
+        query_offsets=indices(2),
+        key_lengths=indices(1),
+        max_queries=queries,
+        block_table=indices(1, 4),
+    )
+    gpu.attention(blank(queries, 32, 128), blank(4, 16, 8, 128), blank(4, 16, 8, 128), batch, 0.1)
+
+
+def multiply(rows, dtype, out_dtype):
+    gpu.matmul(blank(rows, 256, dtype=dtype), blank(4096, 256, dtype=dtype), None, out_dtype)
+
+
+# Each call, with an instruction that it must compile to and one that it must not.
+CALLS = {
+    "matmul": (lambda: multiply(64, torch.bfloat16, torch.bfloat16), "wgmma", r"atom\."),
+    "float32 matmul": (lambda: multiply(1, torch.float32, torch.float32), "fma.rn.f32", "tf32"),
+    "float64 matmul": (lambda: multiply(1, torch.bfloat16, torch.float64), r"mma.*f64", r"\.f32"),
+    "grouped_matmul": (
+        lambda: gpu.grouped_matmul(blank(8, 256), blank(4, 64, 256), indices(5)),
+        "cp.async",
+        r"atom\.",
+    ),
+    "decode": (lambda: attend(1), "mma.sync", r"div\.full"),
+    "prefill": (lambda: attend(64), "wgmma", r"div\.full"),
+    "rms_norm": (lambda: gpu.rms_norm(blank(2, 4096), blank(4096), 1e-6), "sqrt.rn", r"fma\."),
+    "rope": (
+        lambda: gpu.rope(blank(2, 4, 128), indices(2), blank(9, 128, dtype=torch.float32)),
+        "mul.rn.f32",
+        r"fma\.",
+    ),
+    "swiglu": (lambda: gpu.swiglu(blank(2, 768), blank(2, 768), None), "div.rn", r"div\.full"),
+    "top_experts": (
+        lambda: gpu.top_experts(blank(2, 128, dtype=torch.float64), 8, True, None),
+        "div.rn.f64",
+        r"div\.\w+\.f32",
+    ),
+    "combine": (lambda: gpu.combine(blank(2, 8, 64)), "cvt.rn.f32.f64", "cvt.rn.bf16.f64"),
+    "log_softmax_at": (lambda: gpu.log_softmax_at(blank(2, 49_155), indices(2)), "ex2", r"atom\."),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_compiles_for_hopper_to_the_promised_arithmetic(compiled, name):
+    call, wanted, forbidden = CALLS[name]
+    call()
+    assert compiled
+    for kernel in compiled:
+        assert kernel.metadata.shared <= HOPPER_SHARED_MEMORY
+        assert re.search(wanted, kernel.asm["ptx"])
+        assert not re.search(forbidden, kernel.asm["ptx"])
