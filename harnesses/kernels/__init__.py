@@ -1,0 +1,38 @@
+"""Batch-invariant operators for CPUs and CUDA devices. See docs/kernels.md."""
+
+from harnesses.kernels.attention import attention
+from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.combine import combine
+from harnesses.kernels.cpu.library import BuildError
+from harnesses.kernels.experts import experts
+from harnesses.kernels.grouped_linear import grouped_linear
+from harnesses.kernels.linear import linear
+from harnesses.kernels.logprobs import logprobs, truncate
+from harnesses.kernels.rms_norm import rms_norm
+from harnesses.kernels.rope import rope, rope_table
+from harnesses.kernels.route import route
+from harnesses.kernels.row_parallel_linear import row_parallel_linear
+from harnesses.kernels.squared_relu import squared_relu
+from harnesses.kernels.stack import OPERATORS, Kernels
+from harnesses.kernels.swiglu import swiglu
+
+__all__ = [
+    "OPERATORS",
+    "AttentionBatch",
+    "BuildError",
+    "Kernels",
+    "attention",
+    "combine",
+    "experts",
+    "grouped_linear",
+    "linear",
+    "logprobs",
+    "rms_norm",
+    "rope",
+    "rope_table",
+    "route",
+    "row_parallel_linear",
+    "squared_relu",
+    "swiglu",
+    "truncate",
+]

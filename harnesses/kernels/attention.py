@@ -1,0 +1,63 @@
+"""Causal, grouped-query attention over packed or paged keys."""
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import derivative_of, differentiable
+
+_BACKWARD_QUERIES = 256  # The backward pass holds scores for this many queries at a time.
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+    """Attention of `q[tokens, heads, D]`, with one reduction for decode and prefill.
+
+    A query's result depends only on it and on the keys and values up to its position. These are
+    folded into a float32 online softmax in blocks at fixed absolute positions, so chunking, paging
+    and the rest of the batch change no bit.
+
+    Sequences with no query or no key are skipped, and rows of no sequence are zeros. Memory past a
+    sequence's keys may hold anything. A paged cache is never copied, and has no backward pass.
+    """
+    paged = batch.block_table is not None
+    check("attention: q", q, ("tokens", "heads", "D"))
+    leading = ("pages", "page_size") if paged else ("key_tokens",)
+    check("attention: k", k, (*leading, "kv_heads", q.shape[2]), (q.dtype,), beside=q)
+    check("attention: v", v, k.shape, (q.dtype,), beside=q)
+    check("attention: batch", batch.key_lengths, ("n",), (torch.int32,), beside=q)
+    if k.shape[-2] == 0 or q.shape[1] % k.shape[-2]:
+        raise ValueError(
+            f"attention: {k.shape[-2]} key heads do not divide {q.shape[1]} query heads."
+        )
+    if paged and (k.stride(-1) != 1 or v.stride(-1) != 1):
+        raise ValueError("attention: a paged cache is read in place, so its last stride must be 1.")
+    operands = unit_stride(q), unit_stride(k), unit_stride(v)
+    return differentiable(backend(q).attention, _backward, *operands, batch, scale)
+
+
+def _backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    if batch.key_offsets is None:
+        raise ValueError("attention: a paged cache has no backward pass. Train with key_offsets.")
+    grad_q, grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (q, k, v))
+    offsets, key_offsets = batch.query_offsets.tolist(), batch.key_offsets.tolist()
+    for sequence, length in enumerate(batch.key_lengths.tolist()):
+        end, first_key = offsets[sequence + 1], key_offsets[sequence]
+        for start in range(max(offsets[sequence], end - length), end, _BACKWARD_QUERIES):
+            rows = slice(start, min(start + _BACKWARD_QUERIES, end))
+            keys = slice(first_key, first_key + length - (end - rows.stop))
+            found = _chunk_backward(grad[rows], q[rows], k[keys], v[keys], scale)
+            targets = grad_q[rows], grad_k[keys], grad_v[keys]
+            for target, part in zip(targets, found, strict=False):
+                target += part
+    return grad_q, grad_k, grad_v
+
+
+@derivative_of
+def _chunk_backward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k) * scale
+    future = q.new_ones((len(q), len(k)), dtype=torch.bool).triu(len(k) - len(q) + 1)
+    weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)

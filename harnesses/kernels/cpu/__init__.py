@@ -1,0 +1,113 @@
+"""The CPU back end: forward passes in C, with the same bits on every CPU and thread count.
+
+The operators have checked shapes and dtypes, and made last strides 1. The C code checks indices.
+"""
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.cpu.library import call
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    rows, (columns, depth) = x.shape[0], weight.shape
+    out = x.new_empty((rows, columns), dtype=out_dtype)
+    layout = (rows, columns, depth, x.stride(0), weight.stride(0))
+    dtypes = (x.dtype, x.dtype if bias is None else bias.dtype, out_dtype)
+    call("matmul", out, x, weight, bias, *layout, *dtypes)
+    return out
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    rows, (experts, columns, depth) = x.shape[0], weight.shape
+    out = x.new_zeros((rows, columns))
+    layout = (experts, rows, columns, depth, x.stride(0), *weight.stride()[:2])
+    bad_index = f"grouped_linear: offsets must not decrease, and must lie in [0, {rows}]."
+    call("grouped_matmul", out, x, weight, offsets, *layout, x.dtype, bad_index=bad_index)
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    call("rms_norm", out, x, weight, *x.shape, x.stride(0), float(eps), x.dtype, weight.dtype)
+    return out
+
+
+def rope(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    layout = (*x.shape, *x.stride()[:2], table.shape[0], table.stride(0))
+    bad_index = f"rope: a position is outside the table's {table.shape[0]} rows."
+    call("rope", out, x, positions.long(), table, *layout, x.dtype, bad_index=bad_index)
+    return out
+
+
+def rope_table(frequencies: Tensor, length: int, scale: float) -> Tensor:
+    half = frequencies.shape[0]
+    out = frequencies.new_empty((length, 2 * half))
+    call("rope_table", out, frequencies, int(length), half, float(scale))
+    return out
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+    out = q.new_zeros(q.shape)
+    tokens, heads, width = q.shape
+    table = batch.block_table
+    paging = (0, 0, 0) if table is None else (table.stride(0), table.shape[1], k.shape[1])
+    call(
+        "attention",
+        out,
+        *(q, q.stride(0), q.stride(1)),
+        *(k, k.stride(0), k.stride(-3), k.stride(-2)),
+        *(v, v.stride(0), v.stride(-3), v.stride(-2)),
+        *(batch.query_offsets, batch.key_lengths, batch.key_offsets, table, *paging),
+        *(k.shape[0], batch.key_lengths.shape[0], int(batch.max_queries)),
+        *(tokens, heads, k.shape[-2], width, float(scale), q.dtype),
+        bad_index="attention: a sequence lies outside q, k or its block table, "
+        "or has more queries than max_queries.",
+    )
+    return out
+
+
+def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    call("swiglu", out, gate, up, probs, *gate.shape, gate.stride(0), up.stride(0), gate.dtype)
+    return out
+
+
+def squared_relu(x: Tensor, probs: Tensor | None) -> Tensor:
+    out = x.new_empty(x.shape)
+    call("squared_relu", out, x, probs, *x.shape, x.stride(0), x.dtype)
+    return out
+
+
+def top_experts(
+    scores: Tensor, top_k: int, normalize: bool, ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    rows, experts = scores.shape
+    probs = scores.new_empty((rows, top_k), dtype=torch.float32)
+    chosen = torch.empty_like(probs, dtype=torch.int32) if ids is None else ids.contiguous()
+    settings = (rows, experts, int(top_k), bool(normalize), ids is not None)
+    bad_index = f"route: a forced id is not one of the {experts} experts."
+    call("top_experts", probs, chosen, scores.double().contiguous(), *settings, bad_index=bad_index)
+    return probs, chosen
+
+
+def combine(outputs: Tensor) -> Tensor:
+    out = outputs.new_empty((outputs.shape[0], outputs.shape[2]))
+    call("combine", out, outputs, *outputs.shape, *outputs.stride()[:2], outputs.dtype)
+    return out
+
+
+def log_softmax_at(logits: Tensor, tokens: Tensor) -> Tensor:
+    out = logits.new_empty(logits.shape[0], dtype=torch.float32)
+    layout = (*logits.shape, logits.stride(0), logits.dtype)
+    bad_index = f"logprobs: a token is outside the vocabulary of {logits.shape[1]}."
+    call("log_softmax_at", out, logits, tokens.long(), *layout, bad_index=bad_index)
+    return out
+
+
+def exp(x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    call("exp", out, x.contiguous(), x.numel())
+    return out

@@ -1,0 +1,174 @@
+/* Causal attention with an online softmax.
+ *
+ * A query folds in its keys one block at a time, and blocks start at multiples of KEY_BLOCK from the
+ * start of the sequence. Queries of a tile share the conversion of a block and nothing else.
+ */
+#include "kernels.h"
+
+#define KEY_BLOCK 32 /* part of the rounding contract */
+#define QUERY_TILE 16
+#define SPAN (4 * LANES) /* head sizes are padded to a multiple of this */
+
+typedef struct {
+    const void *data;
+    int64_t page_stride, token_stride, head_stride;
+} Heads;
+
+typedef struct {
+    void *out;
+    Heads q, k, v;
+    const int32_t *query_offsets, *key_lengths, *key_offsets, *block_table;
+    int64_t table_stride, page_size, heads, group, width, dtype;
+    float scale;
+} Attention;
+
+typedef struct {
+    float peak, total;
+} Softmax;
+
+static void load_block(float *to, const Attention *a, const Heads *from, int64_t sequence,
+                       int64_t head, int64_t start, int64_t count) {
+    for (int64_t key = start; key < start + count; key++, to += round_up(a->width, SPAN)) {
+        int64_t index = head * from->head_stride;
+        if (a->block_table) {
+            int64_t page = a->block_table[sequence * a->table_stride + key / a->page_size];
+            index += page * from->page_stride + key % a->page_size * from->token_stride;
+        } else {
+            index += (a->key_offsets[sequence] + key) * from->token_stride;
+        }
+        widen(to, at(from->data, index, a->dtype), a->width, a->dtype);
+    }
+}
+
+/* Folds the first `visible` keys of a block into one query's running result. */
+static void fold_block(f32x8 *result, Softmax *softmax, const f32x8 *query, const f32x8 *keys,
+                       const f32x8 *values, int64_t visible, int64_t vectors, float scale) {
+    float weights[KEY_BLOCK];
+    for (int64_t key = 0; key < visible; key += 4) {
+        f32x8 dots[4] = {0};
+        for (int64_t i = 0; i < vectors; i++)
+            UNROLL for (int j = 0; j < 4; j++)
+                dots[j] = fma8(query[i], keys[(key + j) * vectors + i], dots[j]);
+        *(f32x4 *)(weights + key) = sum_lanes4(dots[0], dots[1], dots[2], dots[3]) * scale;
+    }
+    for (int64_t key = visible; key < KEY_BLOCK; key++) weights[key] = -INF;
+
+    float peak = softmax->peak;
+    for (int64_t key = 0; key < visible; key++) peak = weights[key] > peak ? weights[key] : peak;
+    for (int key = 0; key < KEY_BLOCK; key++) weights[key] = exp32(weights[key] - peak);
+    f32x8 total = splat(0);
+    for (int key = 0; key < KEY_BLOCK; key += LANES) total += *(f32x8 *)(weights + key);
+    float decay = exp32(softmax->peak - peak);
+    *softmax = (Softmax){peak, softmax->total * decay + sum_lanes(total)};
+
+    for (int64_t i = 0; i < vectors; i += 4) {
+        f32x8 sums[4];
+        UNROLL for (int j = 0; j < 4; j++) sums[j] = result[i + j] * decay;
+        for (int64_t key = 0; key < visible; key++)
+            UNROLL for (int j = 0; j < 4; j++)
+                sums[j] = fma8(splat(weights[key]), values[key * vectors + i + j], sums[j]);
+        UNROLL for (int j = 0; j < 4; j++) result[i + j] = sums[j];
+    }
+}
+
+/* One tile of a sequence's queries, for all the heads that share one key head. */
+static int attend(const Attention *a, int64_t sequence, int64_t kv_head, int64_t tile) {
+    int64_t first = a->query_offsets[sequence] + tile * QUERY_TILE;
+    int64_t end = a->query_offsets[sequence + 1], count = min(QUERY_TILE, end - first);
+    int64_t seen_by_first = a->key_lengths[sequence] - (end - first) + 1;
+    int64_t seen_by_last = seen_by_first + count - 1;
+    if (count <= 0 || seen_by_last <= 0) return OK;
+
+    int64_t padded = round_up(a->width, SPAN), rows = count * a->group;
+    int64_t floats = 2 * (rows + KEY_BLOCK) * padded;
+    float *queries = allocate(floats + 2 * rows);
+    if (!queries) return NO_MEMORY;
+    memset(queries, 0, floats * sizeof(float));
+    float *results = queries + rows * padded, *keys = results + rows * padded;
+    float *values = keys + KEY_BLOCK * padded;
+    Softmax *softmax = (Softmax *)(queries + floats);
+
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t token = first + row / a->group, head = kv_head * a->group + row % a->group;
+        int64_t index = token * a->q.token_stride + head * a->q.head_stride;
+        widen(queries + row * padded, at(a->q.data, index, a->dtype), a->width, a->dtype);
+        softmax[row] = (Softmax){-INF, 0};
+    }
+    for (int64_t start = 0; start < seen_by_last; start += KEY_BLOCK) {
+        int64_t loaded = min(KEY_BLOCK, seen_by_last - start);
+        load_block(keys, a, &a->k, sequence, kv_head, start, loaded);
+        load_block(values, a, &a->v, sequence, kv_head, start, loaded);
+        for (int64_t row = 0; row < rows; row++) {
+            int64_t visible = min(KEY_BLOCK, seen_by_first + row / a->group - start);
+            if (visible > 0)
+                fold_block((f32x8 *)(results + row * padded), softmax + row,
+                           (f32x8 *)(queries + row * padded), (f32x8 *)keys, (f32x8 *)values,
+                           visible, padded / LANES, a->scale);
+        }
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        if (seen_by_first + row / a->group <= 0) continue;
+        int64_t token = first + row / a->group, head = kv_head * a->group + row % a->group;
+        float *result = results + row * padded, total = softmax[row].total;
+        for (int64_t i = 0; i < a->width; i++) result[i] /= total;
+        narrow(at(a->out, (token * a->heads + head) * a->width, a->dtype), result, a->width,
+               a->dtype);
+    }
+    free(queries);
+    return OK;
+}
+
+/* `capacity` counts the pages of a paged cache, or else the rows of k. */
+static int in_bounds(const Attention *a, int64_t sequence, int64_t tokens, int64_t max_queries,
+                     int64_t capacity, int64_t max_pages) {
+    int64_t first = a->query_offsets[sequence], end = a->query_offsets[sequence + 1];
+    int64_t keys = a->key_lengths[sequence];
+    if (end <= first || keys <= 0) return 1;
+    if (first < 0 || end > tokens || end - first > max_queries) return 0;
+    if (a->key_offsets)
+        return a->key_offsets[sequence] >= 0 && a->key_offsets[sequence] + keys <= capacity;
+    if (keys > max_pages * a->page_size) return 0;
+    const int32_t *pages = a->block_table + sequence * a->table_stride;
+    for (int64_t i = 0; i < ceil_div(keys, a->page_size); i++)
+        if (pages[i] < 0 || pages[i] >= capacity) return 0;
+    return 1;
+}
+
+/* `out` comes filled with zeros. */
+int certify_attention(void *out, const void *q, int64_t q_token, int64_t q_head, const void *k,
+                      int64_t k_page, int64_t k_token, int64_t k_head, const void *v,
+                      int64_t v_page, int64_t v_token, int64_t v_head,
+                      const int32_t *query_offsets, const int32_t *key_lengths,
+                      const int32_t *key_offsets, const int32_t *block_table, int64_t table_stride,
+                      int64_t max_pages, int64_t page_size, int64_t capacity, int64_t sequences,
+                      int64_t max_queries, int64_t tokens, int64_t heads, int64_t kv_heads,
+                      int64_t width, double scale, int64_t dtype, int64_t threads) {
+    Attention a = {
+        .out = out,
+        .q = {q, 0, q_token, q_head},
+        .k = {k, k_page, k_token, k_head},
+        .v = {v, v_page, v_token, v_head},
+        .query_offsets = query_offsets,
+        .key_lengths = key_lengths,
+        .key_offsets = key_offsets,
+        .block_table = block_table,
+        .table_stride = table_stride,
+        .page_size = page_size,
+        .heads = heads,
+        .group = heads / kv_heads,
+        .width = width,
+        .dtype = dtype,
+        .scale = (float)scale,
+    };
+    for (int64_t sequence = 0; sequence < sequences; sequence++)
+        if (!in_bounds(&a, sequence, tokens, max_queries, capacity, max_pages)) return BAD_INDEX;
+
+    int64_t tiles = ceil_div(min(max_queries, tokens), QUERY_TILE);
+    int status = OK;
+#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads) reduction(max : status)
+    for (int64_t sequence = 0; sequence < sequences; sequence++)
+        for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
+            for (int64_t tile = 0; tile < tiles; tile++)
+                status |= attend(&a, sequence, kv_head, tile);
+    return status;
+}

@@ -1,0 +1,73 @@
+"""The feed-forward networks of a mixture of experts."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.dispatch import INDICES, check
+from harnesses.kernels.grouped_linear import grouped_linear
+from harnesses.kernels.squared_relu import squared_relu
+from harnesses.kernels.swiglu import swiglu
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    probs: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    activation: str = "swiglu",
+    first_expert: int = 0,
+) -> Tensor:
+    """Runs each row of `x[rows, H]` through its experts `ids[rows, k]`, giving [rows, k, H].
+
+    The first product, by `w1[E, 2I, H]` (gate, then up; [E, I, H] for "squared_relu"), is rounded
+    to the dtype. The activation and `probs[rows, k]` are applied together in float32 and rounded
+    once. The second product, by `w2[E, H, I]`, is unweighted and rounded to the dtype.
+
+    The weights are those of the E experts from `first_expert` on, and other experts' slots are
+    zeros. The forward pass never waits for the device, so a CUDA graph can capture it.
+    """
+    parts = grouped_linear, swiglu, squared_relu
+    return experts_from(*parts, x, ids, probs, w1, w2, activation, first_expert)
+
+
+def experts_from(
+    grouped_linear: Callable[..., Tensor],
+    swiglu: Callable[..., Tensor],
+    squared_relu: Callable[..., Tensor],
+    x: Tensor,
+    ids: Tensor,
+    probs: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    activation: str = "swiglu",
+    first_expert: int = 0,
+) -> Tensor:
+    """`experts`, made of the given operators."""
+    if activation not in ("swiglu", "squared_relu"):
+        raise ValueError(f"experts: unknown activation {activation!r}. Use swiglu or squared_relu.")
+    gated = activation == "swiglu"
+    check("experts: x", x, ("rows", "H"))
+    rows, width = x.shape
+    check("experts: ids", ids, (rows, "k"), INDICES, beside=x)
+    check("experts: probs", probs, ids.shape, (torch.float32,), beside=x)
+    check("experts: w2", w2, ("E", width, "I"), (x.dtype,), beside=x)
+    count, _, inner = w2.shape
+    check("experts: w1", w1, (count, 2 * inner if gated else inner, width), (x.dtype,), beside=x)
+
+    local = ids.flatten() - first_expert
+    # Slots of other ranks' experts sort after the last offset, where grouped_linear gives zeros.
+    owners, order = local.masked_fill(local < 0, count).sort(stable=True)
+    bounds = torch.arange(count + 1, dtype=owners.dtype, device=x.device)
+    offsets = torch.searchsorted(owners, bounds, out_int32=True)
+    sorted_probs = probs.flatten().index_select(0, order)
+
+    hidden = grouped_linear(x.index_select(0, order // ids.shape[1]), w1, offsets)
+    if gated:
+        hidden = swiglu(hidden[:, :inner], hidden[:, inner:], sorted_probs)
+    else:
+        hidden = squared_relu(hidden, sorted_probs)
+    outputs = grouped_linear(hidden, w2, offsets)
+    return torch.empty_like(outputs).index_copy_(0, order, outputs).view(*ids.shape, width)

@@ -1,0 +1,53 @@
+"""One matrix product for each expert's rows."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.linear import linear_backward
+
+
+def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """Multiplies rows `offsets[e]:offsets[e + 1]` of `x[rows, K]` by `weight[e].T`.
+
+    `weight` is [E, N, K] and `offsets` is int32[E + 1]. Each row has exactly the bits of `linear`
+    with its expert's weight. Rows from `offsets[E]` on are zeros.
+    """
+    _check(x, weight, offsets)
+    operands = unit_stride(x), unit_stride(weight), unit_stride(offsets)
+    return differentiable(backend(x).grouped_matmul, _backward, *operands)
+
+
+def unfused_grouped_linear(
+    linear: Callable[..., Tensor], x: Tensor, weight: Tensor, offsets: Tensor
+) -> Tensor:
+    """`grouped_linear` as one call of `linear` for each expert with rows. Waits for the device."""
+    _check(x, weight, offsets)
+    out = x.new_zeros((x.shape[0], weight.shape[1]))
+    weights = weight.unbind()  # Indexing would make a gradient of all experts for each of them.
+    for expert, rows in _groups(offsets):
+        out[rows] = linear(x[rows], weights[expert], None)
+    return out
+
+
+def _check(x: Tensor, weight: Tensor, offsets: Tensor) -> None:
+    check("grouped_linear: x", x, ("rows", "K"))
+    check("grouped_linear: weight", weight, ("E", "N", x.shape[1]), (x.dtype,), beside=x)
+    check("grouped_linear: offsets", offsets, (weight.shape[0] + 1,), (torch.int32,), beside=x)
+
+
+def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+    for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
+        if start < end:
+            yield expert, slice(start, end)
+
+
+def _backward(grad: Tensor, x: Tensor, weight: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = torch.zeros_like(x), torch.zeros_like(weight)
+    for expert, rows in _groups(offsets):
+        grad_x[rows], grad_weight[expert], _ = linear_backward(grad[rows], x[rows], weight[expert])
+    return grad_x, grad_weight

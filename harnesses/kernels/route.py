@@ -1,0 +1,49 @@
+"""The router of a mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
+from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.linear import linear_backward
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    normalize: bool = True,
+    dtype: torch.dtype = torch.float32,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Chooses experts for `x[rows, H]`: float32 probabilities and int32 ids, both [rows, top_k].
+
+    Scores against `weight[E, H]` are accumulated in `dtype`, float32 or float64, in a fixed order.
+    The highest scores win, and a tie goes to the lower id. Probabilities are the softmax over all
+    experts, renormalised over the chosen ones if `normalize`. Slots are in ascending expert id.
+    `ids[rows, top_k]` forces the choice, which replays another run's routing.
+    """
+    check("route: x", x, ("rows", "H"))
+    check("route: weight", weight, ("E", x.shape[1]), beside=x)
+    if not 1 <= top_k <= weight.shape[0]:
+        raise ValueError(f"route: top_k={top_k} is out of range. Use 1 to {weight.shape[0]}.")
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"route: dtype is {dtype}. Use torch.float32 or torch.float64.")
+    check("route: ids", ids, (x.shape[0], top_k), INDICES, beside=x)
+    if x.dtype != weight.dtype:  # Some models keep the router's weight in float32.
+        x, weight = x.float(), weight.float()
+    if ids is not None:
+        ids = ids.sort(-1).values.int().contiguous()
+
+    kernels = backend(x)
+    operands = unit_stride(x), unit_stride(weight)
+    scores = differentiable(kernels.matmul, linear_backward, *operands, None, dtype)
+    probs, chosen = kernels.top_experts(scores.detach(), top_k, normalize, ids)
+    return differentiable(lambda *_: probs, _backward, scores, chosen, normalize), chosen
+
+
+@derivative_of
+def _backward(scores: Tensor, ids: Tensor, normalize: bool) -> Tensor:
+    if normalize:
+        return scores.gather(1, ids.long()).softmax(-1)
+    return scores.softmax(-1).gather(1, ids.long())

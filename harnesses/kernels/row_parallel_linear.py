@@ -1,0 +1,53 @@
+"""A matrix product whose bits do not depend on how many ranks share K."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.linear import check_linear, linear, linear_backward
+
+Gather = Callable[[Tensor], Tensor]
+
+
+def row_parallel_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    slices: int = 1,
+    gather: Gather | None = None,
+) -> Tensor:
+    """`linear` over `slices` equal slices of this rank's K, folded in a fixed order.
+
+    Each slice gives a float32 partial, with the same bits whether it is cut from a wide matrix or
+    is a rank's whole shard. `gather` maps this rank's partials [slices, rows, N] to all ranks'
+    partials in rank order; the gradient treats it as an all-reduce. Partials are added from left
+    to right in float32, then the bias, and the sum is rounded once. One slice without `gather` is
+    exactly `linear`.
+    """
+    if slices == 1 and gather is None:
+        return linear(x, weight, bias)
+    check_linear("row_parallel_linear", x, weight, bias)
+    if slices < 1 or x.shape[1] % slices:
+        raise ValueError(
+            f"row_parallel_linear: slices={slices} does not divide K={x.shape[1]}. "
+            "Use a positive divisor."
+        )
+    operands = unit_stride(x), unit_stride(weight), bias
+    return differentiable(_forward, linear_backward, *operands, slices, gather)
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, slices: int, gather: Gather | None
+) -> Tensor:
+    pairs = zip(x.tensor_split(slices, 1), weight.tensor_split(slices, 1), strict=True)
+    partials = [backend(x).matmul(*pair, None, torch.float32) for pair in pairs]
+    if gather is not None:
+        gathered = gather(torch.stack(partials))
+        shape = ("slices", *partials[0].shape)
+        check("row_parallel_linear: the result of gather", gathered, shape, (torch.float32,), x)
+        partials = list(gathered)
+    total = sum(partials[1:], start=partials[0])
+    return (total if bias is None else total + bias.float()).to(x.dtype)

@@ -1,0 +1,23 @@
+"""The squared ReLU activation."""
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import derivative_of, differentiable
+
+
+def squared_relu(x: Tensor, probs: Tensor | None = None) -> Tensor:
+    """`max(x, 0)² * probs`, from left to right in float32, rounded once.
+
+    `x` is [rows, I], and the routing probabilities `probs` are float32[rows]. NaN stays NaN.
+    """
+    check("squared_relu: x", x, ("rows", "I"))
+    check("squared_relu: probs", probs, x.shape[:1], (torch.float32,), beside=x)
+    return differentiable(backend(x).squared_relu, _backward, unit_stride(x), unit_stride(probs))
+
+
+@derivative_of
+def _backward(x: Tensor, probs: Tensor | None) -> Tensor:
+    result = x.relu().square()
+    return result if probs is None else result * probs[:, None]

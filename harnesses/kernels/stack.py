@@ -1,0 +1,106 @@
+"""The set of operators that one side of a run uses, with its replacements and call counts."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from harnesses.kernels.attention import attention
+from harnesses.kernels.combine import combine
+from harnesses.kernels.experts import experts, experts_from
+from harnesses.kernels.grouped_linear import grouped_linear, unfused_grouped_linear
+from harnesses.kernels.linear import linear
+from harnesses.kernels.logprobs import logprobs
+from harnesses.kernels.rms_norm import rms_norm
+from harnesses.kernels.rope import rope
+from harnesses.kernels.route import route
+from harnesses.kernels.row_parallel_linear import Gather, row_parallel_linear
+from harnesses.kernels.squared_relu import squared_relu
+from harnesses.kernels.swiglu import swiglu
+
+_BUILT_IN: dict[str, Callable[..., Any]] = {
+    "linear": linear,
+    "row_parallel_linear": row_parallel_linear,
+    "rms_norm": rms_norm,
+    "rope": rope,
+    "attention": attention,
+    "swiglu": swiglu,
+    "squared_relu": squared_relu,
+    "route": route,
+    "grouped_linear": grouped_linear,
+    "experts": experts,
+    "combine": combine,
+    "logprobs": logprobs,
+}
+OPERATORS = tuple(_BUILT_IN)
+
+
+class Kernels:
+    """One attribute for each of `OPERATORS`, which runs its replacement or else the built-in.
+
+    A replacement turns off any fusion that contains it. The built-in functions know nothing of
+    any stack, so a replacement may wrap the one that it replaces.
+
+    Attributes:
+        calls: How often each operator was called, by the engine or by another operator.
+        inside: Whether an operator is running.
+    """
+
+    linear: Callable[..., Tensor]
+    row_parallel_linear: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    rope: Callable[..., Tensor]
+    attention: Callable[..., Tensor]
+    swiglu: Callable[..., Tensor]
+    squared_relu: Callable[..., Tensor]
+    route: Callable[..., tuple[Tensor, Tensor]]
+    grouped_linear: Callable[..., Tensor]
+    experts: Callable[..., Tensor]
+    combine: Callable[..., Tensor]
+    logprobs: Callable[..., Tensor]
+
+    def __init__(self, replacements: Mapping[str, Callable[..., Any]] | None = None) -> None:
+        replacements = replacements or {}
+        for name, function in replacements.items():
+            if name not in OPERATORS:
+                raise ValueError(f"There is no operator {name!r}. Use {', '.join(OPERATORS)}.")
+            if not callable(function):
+                raise ValueError(f"The replacement for {name} is {function!r}, not a function.")
+        self.calls: Counter[str] = Counter()
+        self.inside = False
+        for name in OPERATORS:
+            setattr(self, name, self._entry(name))
+
+        parts = self.grouped_linear, self.swiglu, self.squared_relu
+        self._functions = _BUILT_IN | {"experts": partial(experts_from, *parts)}
+        if "linear" in replacements:
+            self._functions["grouped_linear"] = partial(unfused_grouped_linear, self.linear)
+            self._functions["row_parallel_linear"] = self._unfused_row_parallel_linear
+        self._functions.update(replacements)
+
+    def call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one operator. Every call passes through here, so a tracer overrides this alone."""
+        self.calls[operator] += 1
+        was_inside, self.inside = self.inside, True
+        try:
+            return self._functions[operator](*args, **kwargs)
+        finally:
+            self.inside = was_inside
+
+    def _entry(self, operator: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.call(operator, *args, **kwargs)
+
+    def _unfused_row_parallel_linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        slices: int = 1,
+        gather: Gather | None = None,
+    ) -> Tensor:
+        if slices == 1 and gather is None:
+            return self.linear(x, weight, bias)
+        # `linear` rounds to the dtype, so it cannot supply float32 partials.
+        return row_parallel_linear(x, weight, bias, slices, gather)

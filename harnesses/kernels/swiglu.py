@@ -1,0 +1,26 @@
+"""The SwiGLU activation."""
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import derivative_of, differentiable
+
+
+def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
+    """`gate / (1 + exp(-gate)) * up * probs`, from left to right in float32, rounded once.
+
+    `gate` and `up` are [rows, I], and the routing probabilities `probs` are float32[rows]. The
+    division is part of the contract: `gate * sigmoid(gate)` rounds differently.
+    """
+    check("swiglu: gate", gate, ("rows", "I"))
+    check("swiglu: up", up, gate.shape, (gate.dtype,), beside=gate)
+    check("swiglu: probs", probs, gate.shape[:1], (torch.float32,), beside=gate)
+    operands = unit_stride(gate), unit_stride(up), unit_stride(probs)
+    return differentiable(backend(gate).swiglu, _backward, *operands)
+
+
+@derivative_of
+def _backward(gate: Tensor, up: Tensor, probs: Tensor | None) -> Tensor:
+    result = torch.nn.functional.silu(gate) * up
+    return result if probs is None else result * probs[:, None]
