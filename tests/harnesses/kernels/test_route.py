@@ -1,0 +1,82 @@
+from functools import partial
+
+import pytest
+import torch
+
+from harnesses.kernels import route
+from tests.harnesses.kernels import checks
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["router32", "router64"])
+def router(request):
+    return partial(route, top_k=3, dtype=request.param)
+
+
+@pytest.fixture
+def inputs(randn):
+    return randn(70, 203), randn(13, 203, scale=0.1)
+
+
+def formula(x, weight, normalize, ids):
+    probs = (x @ weight.T).softmax(-1).gather(1, ids.long())
+    return probs / probs.sum(-1, keepdim=True) if normalize else probs
+
+
+def test_rows_are_independent(router, inputs):
+    x, weight = inputs
+    checks.assert_rows_independent(lambda rows: torch.cat(router(rows, weight), 1), x)
+
+
+def test_the_best_experts_come_in_ascending_order(router, inputs):
+    x, weight = inputs
+    best = (x.double() @ weight.double().T).topk(3).indices
+    checks.assert_same_bits(router(x, weight)[1], best.sort().values.int())
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("forced", [False, True], ids=["chosen", "forced"])
+def test_matches_float64(router, inputs, normalize, forced):
+    x, weight = inputs
+    ids = router(x.flip(0) if forced else x, weight)[1]
+    router = partial(router, normalize=normalize, ids=ids.flip(1).long() if forced else None)
+    checks.assert_same_bits(router(x, weight)[1], ids)
+    exact = partial(formula, normalize=normalize, ids=ids)
+    checks.assert_matches_float64(lambda *leaves: router(*leaves)[0], exact, x, weight)
+
+
+def test_replaying_its_own_choice_changes_no_bit(router, inputs):
+    probs, ids = router(*inputs)
+    checks.assert_same_bits(router(*inputs, ids=ids)[0], probs)
+
+
+def test_a_float32_weight_is_not_rounded(router, inputs, randn):
+    x, weight = inputs[0], randn(13, 203, scale=0.1, dtype=torch.float32)
+    checks.assert_same_bits(router(x, weight)[0], router(x.float(), weight)[0])
+
+
+def test_ties_go_to_the_lower_id(router, device):
+    scores = torch.tensor([[1.0, 1, 1, 1, 1], [0, 2, 2, 2, 3], [1, 1, 0, 2, 2]], device=device)
+    _, ids = router(scores, torch.eye(5, device=device))
+    assert ids.tolist() == [[0, 1, 2], [1, 2, 4], [0, 3, 4]]
+
+
+def test_float64_separates_scores_that_tie_in_float32(device):
+    x = torch.tensor([[1.0, 2.0**-30]], device=device)
+    weight = torch.tensor([[1.0, 0.0], [1.0, 1.0]], device=device)
+    assert route(x, weight, 1)[1].item() == 0
+    assert route(x, weight, 1, dtype=torch.float64)[1].item() == 1
+
+
+def test_nan_reaches_the_probabilities_and_ids_stay_valid(router, inputs):
+    x, weight = inputs
+    probs, ids = router(torch.full_like(x, torch.nan), weight)
+    assert probs.isnan().all()
+    assert ((ids >= 0) & (ids < len(weight))).all()
+
+
+def test_impossible_choices_are_refused():
+    x, weight = torch.ones(1, 4), torch.ones(3, 4)
+    with pytest.raises(ValueError, match="top_k=4 is out of range"):
+        route(x, weight, 4)
+    with pytest.raises(ValueError, match="not one of the 3 experts"):
+        route(x, weight, 1, ids=torch.tensor([[3]]))
