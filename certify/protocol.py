@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ __all__ = [
     "Activity",
     "Capabilities",
     "Completion",
+    "Config",
     "Dtype",
     "Harness",
     "Job",
@@ -67,6 +68,16 @@ class Request:
     new_tokens: int
     forced: tuple[int, ...] | None = None  # The tokens to decode or score, instead of sampling.
 
+    @property
+    def positions(self) -> range:
+        """Where the new tokens stand in the sequence."""
+        return range(len(self.prompt), len(self.prompt) + self.new_tokens)
+
+    @property
+    def sequence(self) -> tuple[int, ...]:
+        assert self.forced is not None
+        return self.prompt + self.forced
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -87,6 +98,10 @@ class Job:
     def tokens(self) -> int:
         return sum(request.new_tokens for request in self.requests)
 
+    def batches(self) -> list[Sequence[Request]]:
+        size = self.schedule.batch_size
+        return [self.requests[start : start + size] for start in range(0, len(self.requests), size)]
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -105,6 +120,8 @@ class Launch:
     requests: int
     rows: int
     decode: bool = False  # Some request read keys from the cache for a single new token.
+    training: bool = False  # The model was in training mode.
+    gradients: bool = False
 
 
 @dataclass
@@ -141,7 +158,7 @@ class Capabilities:
 class SideFacts:
     """What one side ran on, and what its kernels did. It goes into the report as it is."""
 
-    device: Literal["cpu", "cuda"]
+    device: str  # "cpu" or "cuda".
     device_name: str
     versions: dict[str, str]
     substitutions: list[str] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The command line. Each command has a module, and imports what is heavy only when it runs."""
 
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -9,6 +10,10 @@ import typer
 
 from certify.cli.common import print_json
 from certify.cli.keygen import keygen
+from certify.cli.run import run
+from certify.cli.show import show
+from certify.cli.sign import sign
+from certify.cli.verify import verify
 from certify.errors import Inconclusive, UsageError
 from certify.report.printable import printable
 
@@ -16,7 +21,7 @@ from certify.report.printable import printable
 ParseError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (keygen,):
+for command in run, verify, show, keygen, sign:
     app.command()(command)
 
 
@@ -54,7 +59,10 @@ def execute(arguments: Sequence[str]) -> int:
         code, message = 3, str(error)
     except KeyboardInterrupt:
         code, message = 3, "interrupted"
-    except BrokenPipeError:
+    except (BrokenPipeError, SystemExit) as error:
+        # Rich turns a closed pipe into exit 1.
+        if isinstance(error, SystemExit) and not isinstance(error.__context__, BrokenPipeError):
+            raise
         sys.stdout = None  # Or Python would flush it again on the way out.
         return 3
     except Exception as error:
@@ -68,4 +76,6 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     sys.exit(execute(sys.argv[1:]))

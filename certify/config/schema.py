@@ -104,5 +104,10 @@ class Config(Section):
         Annotated[dict[BoundedMetric, Annotated[float, Field(ge=0)]], Field(min_length=1)] | None
     ) = None
 
+    @property
+    def row_slices(self) -> int:
+        """Row-parallel linears fold this many slices of K, on both sides."""
+        return math.lcm(self.generation.layout.tp, self.training.layout.tp)
+
     def side(self, role: Role) -> Side:
         return self.generation if role == "generation" else self.training

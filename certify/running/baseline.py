@@ -1,0 +1,69 @@
+"""The reference worker's part of a run: tokenising, and the yardsticks of the accuracy check."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certify.comparison.accuracy import assess
+from certify.config.schema import Config, Role
+from certify.errors import UsageError
+from certify.protocol import Completion, Job, Prompt
+from certify.report.schema import Accuracy
+from certify.running.jobs import run_job
+from certify.running.worker import Worker
+from certify.scenarios.scenario import Workload
+
+
+def tokenise(
+    reference: Worker,
+    config: Config,
+    prompts: Sequence[Prompt],
+    features: dict[Role, frozenset[str]],
+) -> Workload:
+    vocabulary, context = reference.call("limits")
+    encoded = [tuple(tokens) for tokens in reference.call("encode_prompts", prompts)]
+    new = config.sampling.max_new_tokens
+    for number, tokens in enumerate(encoded, 1):
+        where = f"Prompt {number} of {config.prompts or 'the built-in prompts'}"
+        if not tokens:
+            raise UsageError(f"{where} has no tokens. Remove it.")
+        if max(tokens) >= vocabulary:
+            raise UsageError(
+                f"{where} holds the token id {max(tokens)}, but the model's vocabulary ends at "
+                f"{vocabulary - 1}. Use ids from this model's tokenizer."
+            )
+        if len(tokens) + new > context:
+            raise UsageError(
+                f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
+                f"outgrows the model's context of {context}. Shorten either."
+            )
+    return Workload(encoded, config.sampling, vocabulary, context, features)
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """Stock Transformers' results for a job, in float32 and at the run's precision."""
+
+    job: Job
+    exact: list[Completion]
+    stock: list[Completion]
+
+    @classmethod
+    def make(cls, reference: Worker, config: Config, job: Job) -> "Yardstick":
+        exact = reference.call("score", job, "fp32")
+        dtype = config.precision.dtype
+        return cls(job, exact, exact if dtype == "fp32" else reference.call("score", job, dtype))
+
+    def measure(self, scorer: Worker) -> list[Accuracy]:
+        scored = run_job(scorer, "score", self.job).completions
+
+        def columns(name: str) -> list[NDArray[np.float32]]:
+            runs = scored, self.stock, self.exact
+            return [np.concatenate([getattr(part, name) for part in run]) for run in runs]
+
+        checks = [assess("raw", *columns("logprobs"))]
+        if self.job.sampling.processes:
+            checks.append(assess("processed", *columns("processed")))
+        return checks

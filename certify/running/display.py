@@ -1,0 +1,49 @@
+"""Show a run's stages, as bars on a terminal and as plain lines in a log, and time them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.timings: dict[str, float] = defaultdict(float)
+        self._task: progress.TaskID | None = None
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description:<28}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if not self.console.is_terminal:
+            yield
+            return
+        with self._bars:
+            yield
+
+    @contextmanager
+    def stage(self, name: str, tokens: int | None = None) -> Iterator[None]:
+        if not self.console.is_terminal:
+            self.console.out(name + (f" ({tokens:,} tokens)" if tokens else ""), highlight=False)
+        self._task = task = self._bars.add_task(name, total=tokens)
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.timings[name] += time.monotonic() - start
+        self._bars.update(task, total=tokens or 1, completed=tokens or 1)
+
+    def advance(self, tokens: int) -> None:
+        if self._task is not None:
+            self._bars.advance(self._task, tokens)

@@ -1,0 +1,82 @@
+"""A worker process: hold one object, and call its methods as the controller asks.
+
+A request is (method, arguments). It is answered by any number of ("progress", tokens), and then
+by ("result", value), ("refused", message) or ("crashed", message).
+"""
+
+import faulthandler
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import traceback
+from importlib import metadata
+from multiprocessing.connection import Connection
+from typing import Any
+
+from certify.errors import UsageError
+from certify.report.provenance import editable_installs
+
+
+def find(group: str, name: str) -> Any:
+    """Load an entry point by its name, or anything else as package.module:Class."""
+    registered = metadata.entry_points(group=group)
+    if ":" not in name and name not in registered.names:
+        valid = ", ".join(sorted(registered.names))
+        raise UsageError(f"There is no engine {name!r}. Use {valid}, or package.module:Class.")
+    try:
+        return pkgutil.resolve_name(name) if ":" in name else registered[name].load()
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise UsageError(f"The engine {name} does not load in {sys.executable}: {error}") from None
+
+
+class Server:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.target: Any = None
+
+    def open(self, group: str, name: str, *arguments: Any) -> Any:
+        self.target = find(group, name)(*arguments, self.progress)
+        return getattr(self.target, "capabilities", None)
+
+    def progress(self, tokens: int) -> None:
+        self.connection.send(("progress", tokens))
+
+    def serve(self) -> None:
+        own: dict[str, Any] = {"open": self.open, "editable_installs": editable_installs}
+        while True:
+            method, arguments = self.connection.recv()
+            try:
+                result = (own.get(method) or getattr(self.target, method))(*arguments)
+                self.connection.send(("result", result))
+            except UsageError as error:
+                self.connection.send(("refused", str(error)))
+            except Exception as error:
+                traceback.print_exc()
+                self.connection.send(("crashed", f"{type(error).__name__}: {error}"))
+
+
+def die_with_controller() -> None:
+    """Standard input is a pipe that closes only when the controller is gone, even by SIGKILL."""
+    while os.read(0, 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # The controller asks where a hung worker stands.
+    threading.Thread(target=die_with_controller, daemon=True).start()
+    # Last, so that the user's kernels are found there but cannot shadow an installed package.
+    sys.path.append(os.getcwd())
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    try:
+        Server(Connection(descriptor)).serve()
+    except (EOFError, ConnectionError):
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

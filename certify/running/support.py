@@ -1,0 +1,76 @@
+"""Refuse a setting that would otherwise be ignored, before any model loads."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from certify.config.schema import ROLES, Config, Layout, Role
+from certify.errors import UsageError
+from certify.protocol import Capabilities
+from certify.scenarios.suites import SUITES
+
+
+def check_config(config: Config) -> None:
+    """What can be refused without asking an engine."""
+    _require("suite", config.suite, list(SUITES), "this release")
+    precision = config.precision
+    if precision.recipe is None and (precision.first_layers_bf16 or precision.last_layers_bf16):
+        raise UsageError(
+            "precision.first_layers_bf16 and last_layers_bf16 exempt layers from a recipe, but "
+            "precision.recipe is not set. Set it, or leave them at 0."
+        )
+    for role in ROLES:
+        side_environment(config, role)
+        if python := config.side(role).python:
+            _check_interpreter(f"{role}.python={python}", python)
+
+
+def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
+    side = config.side(role)
+    engine = f"{role}.engine={side.engine}"
+    if role not in can.roles:
+        raise UsageError(f"{engine} can only be used for {' and '.join(can.roles)}.")
+    _require(f"{role}.stack", side.stack, can.stacks, engine)
+    _require("precision.dtype", config.precision.dtype, can.dtypes, engine)
+    _require("placement", config.placement, can.placements, engine)
+    for key, default in Layout():
+        if key not in can.parallelism:
+            valid = [1, None] if key == "dp" else [default]
+            _require(f"{role}.layout.{key}", getattr(side.layout, key), valid, engine)
+    if not can.recipes:
+        _require("precision.recipe", config.precision.recipe, [None], engine)
+    if not can.router_replay:
+        _require("router_replay", config.router_replay, [False], engine)
+    if not can.updates:
+        _require("steps", config.steps, [0], engine)
+
+
+def side_environment(config: Config, role: Role) -> dict[str, str]:
+    """`options.env`: variables that must be set before the engine is imported."""
+    variables = config.side(role).options.get("env") or {}
+    if not isinstance(variables, dict):
+        raise UsageError(f"{role}.options.env must map variables' names to their values.")
+    for name, value in variables.items():
+        if isinstance(value, bool | dict | list | None) or not name.isidentifier():
+            raise UsageError(
+                f"{role}.options.env.{name} must be a variable's name, set to a number or to "
+                "text in quotes."
+            )
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _require(key: str, value: object, valid: Sequence[object], by: str) -> None:
+    def spell(choice: object) -> str:
+        return {"None": "null", "True": "true", "False": "false"}.get(str(choice), str(choice))
+
+    if value not in valid:
+        choices = " or ".join(map(spell, valid))
+        raise UsageError(f"{key}={spell(value)} is not supported by {by}. Use {choices}.")
+
+
+def _check_interpreter(setting: str, python: str) -> None:
+    if shutil.which(python) is None:
+        raise UsageError(f"{setting} is not an executable file. Name a Python interpreter.")
+    probe = subprocess.run([python, "-Pc", "import certify.running.serve"], capture_output=True)
+    if probe.returncode:
+        raise UsageError(f"{setting} cannot import certify. Install certify there as well.")

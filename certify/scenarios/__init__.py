@@ -1,0 +1,1 @@
+"""What a suite asks the engines to do, and what must be seen to have happened."""

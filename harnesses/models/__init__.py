@@ -1,0 +1,1 @@
+"""What every engine needs of a model: presets, weights and architecture facts."""

@@ -1,0 +1,52 @@
+"""Synthetic weights that depend on the seed and the tensor's name alone.
+
+Each value is an integer hash of its index, so every device, engine and layout gets the same model.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+
+import torch
+
+CHUNK = 1 << 24
+LOGIT_SPREAD = 2.0
+
+
+def synthetic_tensor(
+    seed: int, name: str, shape: Sequence[int], device: torch.device
+) -> torch.Tensor:
+    """Uniform values in BF16, like a checkpoint's: a float32 reference has the same weights."""
+    mean, deviation = _moments(name, shape)
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    keys = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
+    # A 16-bit integer has a standard deviation of 2^16 / sqrt(12).
+    step = deviation * math.sqrt(12) / 2**16
+    values = torch.empty(math.prod(shape), dtype=torch.bfloat16, device=device)
+    for start in range(0, len(values), CHUNK):
+        state = torch.arange(start, min(start + CHUNK, len(values)), device=device)
+        for key, odd in zip(keys, (0x21F0AAAD, 0x735A2D97), strict=True):
+            state ^= (state >> 15) ^ key
+            state.mul_(odd).bitwise_and_(0xFFFFFFFF)
+        uniform = (state >> 16).float().sub_(32767.5)
+        values[start : start + CHUNK] = uniform.mul_(step).add_(mean)
+    return values.view(*shape)
+
+
+def _moments(name: str, shape: Sequence[int]) -> tuple[float, float]:
+    """The mean and standard deviation that keep tokens distinct and routing spread."""
+    unit = shape[-1] ** -0.5
+    if name in ("model.embed_tokens.weight", "lm_head.weight"):
+        return 0.0, 1.0
+    if name == "model.norm.weight":
+        # Random signs, or tied embeddings would predict each token's own input.
+        return 0.0, LOGIT_SPREAD * unit
+    if name.endswith("bias"):
+        return 0.0, 0.1
+    if len(shape) == 1:
+        return 1.0, 0.1
+    if layer := re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.o_proj\.weight", name):
+        # Random attention averages its context: undamped, deep layers see one token everywhere.
+        return 0.0, 0.7 * unit / math.sqrt(int(layer[1]) + 1)
+    return 0.0, unit

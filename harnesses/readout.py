@@ -1,0 +1,112 @@
+"""From rows of logits to sampled tokens, logprobs and row digests, for every engine."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+
+from certify.protocol import Completion, Request, Sampling
+from harnesses.kernels import Kernels, truncate
+
+DIGEST_ROWS = 64  # At a time, which bounds the int64 copy of the logits.
+
+
+class Readout:
+    """`kernels` is the invariant stack, or None for PyTorch's own arithmetic.
+
+    Logits are [rows, vocabulary], and any columns past `vocabulary` are padding.
+    """
+
+    def __init__(self, sampling: Sampling, vocabulary: int, kernels: Kernels | None) -> None:
+        self.sampling = sampling
+        self.vocabulary = vocabulary
+        self._processing = sampling.temperature, sampling.top_k, sampling.top_p
+        self._logprobs = kernels.logprobs if kernels else stock_logprobs
+        self._truncate = truncate if kernels else stock_truncate
+
+    def choose(self, logits: torch.Tensor, rows: Sequence[tuple[Request, int]]) -> torch.Tensor:
+        """The next token of each row's (request, tokens so far): the forced one, or a sample."""
+        forced = [request.forced[step] if request.forced else -1 for request, step in rows]
+        tokens = torch.tensor(forced, device=logits.device)
+        if min(forced) >= 0:
+            return tokens
+        keys = [(request.id, request.positions[step]) for request, step in rows]
+        return torch.where(tokens < 0, self._sample(logits, keys), tokens)
+
+    def _sample(self, logits: torch.Tensor, keys: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """Draw a token from each row, with noise keyed by its (request id, position)."""
+        processed = self._truncate(logits[:, : self.vocabulary], *self._processing)
+        cumulative = processed.double().softmax(-1).cumsum(-1)
+        noise = [[uniform(self.sampling.seed, *key)] for key in keys]
+        targets = cumulative.new_tensor(noise) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]
+        return tokens.clamp(max=self.vocabulary - 1)  # A row of NaN falls off the end.
+
+    def read(self, logits: torch.Tensor, tokens: torch.Tensor) -> Completion:
+        logits = logits[:, : self.vocabulary]
+        raw = self._logprobs(logits, tokens)
+        processed = raw
+        if self.sampling.processes:
+            processed = self._logprobs(logits, tokens, *self._processing)
+        arrays = tokens, raw, processed, row_digests(logits.detach())
+        return Completion(*(array.detach().cpu().numpy() for array in arrays))
+
+
+def join(parts: Sequence[Completion]) -> Completion:
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return Completion(*(np.concatenate(column) for column in columns))
+
+
+def split(whole: Completion, lengths: Sequence[int]) -> list[Completion]:
+    columns = (np.split(column, np.cumsum(lengths)[:-1]) for column in vars(whole).values())
+    return [Completion(*part) for part in zip(*columns, strict=True)]
+
+
+def uniform(seed: int, request: int, position: int) -> float:
+    digest = hashlib.sha256(f"{seed}/{request}/{position}".encode()).digest()
+    return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
+
+
+def row_digests(rows: torch.Tensor) -> torch.Tensor:
+    """A 64-bit hash of each row's float32 bits. Changing any one value always changes it.
+
+    It is a sum of integers, modulo 2^64, so the order of summation does not matter.
+    """
+    multipliers = _multipliers(rows.shape[1], rows.device)
+    sums = [
+        (chunk.float().contiguous().view(torch.int32).long() * multipliers).sum(-1)
+        for chunk in rows.split(DIGEST_ROWS)
+    ]
+    return torch.cat(sums)
+
+
+@cache
+def _multipliers(width: int, device: torch.device) -> torch.Tensor:
+    stream = hashlib.shake_128(b"certify row digest").digest(8 * width)
+    return torch.from_numpy(np.frombuffer(stream, "<i8") | 1).to(device)
+
+
+def stock_truncate(
+    logits: torch.Tensor, temperature: float, top_k: int | None, top_p: float
+) -> torch.Tensor:
+    logits = logits.float() / temperature
+    if top_k is not None and top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        ordered = logits.sort(descending=True).values
+        short_of_p = (ordered.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
+        logits = logits.masked_fill(logits < ordered.gather(1, short_of_p), -torch.inf)
+    return logits
+
+
+def stock_logprobs(
+    logits: torch.Tensor,
+    tokens: torch.Tensor,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> torch.Tensor:
+    processed = stock_truncate(logits, temperature, top_k, top_p)
+    return processed.log_softmax(-1).gather(1, tokens[:, None])[:, 0]

@@ -1,0 +1,62 @@
+"""Load the kernels that a config names, and say which source they came from."""
+
+import difflib
+import hashlib
+import pkgutil
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+from certify.protocol import Setup, UsageError
+from harnesses.kernels import stack
+from harnesses.kernels.cpu import library
+
+
+def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
+    if device.type == "cpu":
+        try:
+            library.load()
+        except library.BuildError as error:
+            raise UsageError(str(error)) from None
+    replacements = {}
+    for operator, target in setup.side.kernels.items():
+        key = f"{setup.role}.kernels.{operator}"
+        if operator not in stack.OPERATORS:
+            near = difflib.get_close_matches(operator, stack.OPERATORS, n=1)
+            hint = f"Did you mean {near[0]}? " if near else ""
+            raise UsageError(f"{key} is no operator. {hint}Use {', '.join(stack.OPERATORS)}.")
+        if ":" not in target:
+            raise UsageError(f"{key}={target} names no function. Write package.module:function.")
+        try:
+            replacements[operator] = pkgutil.resolve_name(target)
+        except Exception as error:  # Importing runs the user's code, which may raise anything.
+            raise UsageError(
+                f"{key}={target} does not load ({type(error).__name__}: {error}). Its module "
+                "must be installed, on PYTHONPATH, or in the working directory."
+            ) from None
+        if not callable(replacements[operator]):
+            raise UsageError(f"{key}={target} is not a function.")
+    return stack.Kernels(replacements)
+
+
+def kernel_sources(replaced: Mapping[str, str]) -> dict[str, str]:
+    """Digests of the built-in kernels' folder, and of the files that hold each replacement."""
+    folder = Path(stack.__file__).parent
+    built_in = (path for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    digests = {"built-in": _digest(built_in)}
+    for operator, target in replaced.items():
+        named, defining = target.partition(":")[0], pkgutil.resolve_name(target).__module__
+        files = (getattr(sys.modules.get(name), "__file__", None) for name in (named, defining))
+        digests[operator] = _digest({Path(file) for file in files if file})
+    return digests
+
+
+def kernel_calls(kernels: stack.Kernels, expected: Iterable[str]) -> dict[str, int]:
+    """The count of each operator that ran, and a zero for each expected one that did not."""
+    return {name: kernels.calls[name] for name in sorted({*expected, *kernels.calls})}
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()

@@ -1,0 +1,76 @@
+"""Feed Transformers' padded or packed batches to the variable-length attention kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from harnesses.kernels import AttentionBatch, Kernels
+
+Places = tuple[torch.Tensor, ...]  # Row and column indices into [batch, length].
+
+
+@dataclass(frozen=True)
+class Unpadding:
+    """Where one forward pass's real tokens are. Every layer shares it."""
+
+    kernels: Kernels
+    queries: Places
+    keys: Places
+    key_columns: int
+    batch: AttentionBatch
+
+
+def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
+    """Read the layout from the keyword arguments of the base model's forward pass."""
+    given = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+    rows, new = given.shape[:2]
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    cache = inputs.get("past_key_values")
+    cached = cache.get_seq_length() if cache is not None else 0
+    may_be_packed = mask is None and positions is not None and not cached
+    if mask is None:
+        mask = torch.ones(rows, cached + new, device=given.device)
+    if not torch.is_tensor(mask) or mask.shape != (rows, cached + new):
+        raise ValueError(f"invariant attention needs a mask of shape {[rows, cached + new]}")
+    mask = mask.bool()
+
+    if may_be_packed:
+        assert positions is not None
+        # As in Transformers, a sequence starts wherever the positions stop counting up.
+        starts = pad(positions.expand(rows, new).diff() != 1, (1, 0), value=True)
+        key_lengths = query_lengths = torch.bincount(starts.flatten().cumsum(0) - 1)
+    else:
+        key_lengths, query_lengths = mask.sum(1), mask[:, cached:].sum(1)
+    batch = AttentionBatch(
+        query_offsets=pad(query_lengths.cumsum(0), (1, 0)).int(),
+        key_lengths=key_lengths.int(),
+        max_queries=new,
+        key_offsets=pad(key_lengths.cumsum(0), (1, 0)).int(),
+    )
+    queries, keys = mask[:, cached:].nonzero(as_tuple=True), mask.nonzero(as_tuple=True)
+    return Unpadding(kernels, queries, keys, cached + new, batch)
+
+
+def invariant_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    scaling: float,
+    unpadding: Unpadding,
+    **unused: Any,
+) -> tuple[torch.Tensor, None]:
+    """Take [batch, heads, length, size], and return [batch, length, heads, size]."""
+    if key.shape[2] != unpadding.key_columns:
+        raise ValueError("invariant attention needs a cache that grows, such as DynamicCache")
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    queries, keys = unpadding.queries, unpadding.keys
+    output = query.new_zeros(query.shape)
+    output[queries] = unpadding.kernels.attention(
+        query[queries], key[keys], value[keys], unpadding.batch, scaling
+    )
+    return output, None
