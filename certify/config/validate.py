@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from certify.config.schema import Config, Layout, Section
 from certify.config.wording import shown, suggestion
-from certify.config.yamltree import Key
+from certify.config.yamltree import Key, scalar
 from certify.errors import UsageError
 
 _CONTEXT_PARALLELISM = {"cp", "context_parallel", "context_parallel_size", "context_parallelism"}
@@ -90,6 +90,10 @@ def _describe(problem: ErrorDetails, key: Key) -> str:
             else f"{dotted}={shown(found)} is not valid"
         )
         return f"{what}.{suggestion(str(found), valid)} Use one of: {', '.join(valid)}."
+    if found is None:
+        return f"{dotted} is empty. Give it a value, or leave the key out."
+    if isinstance(found, str) and scalar(found) not in (found, None):
+        return f"{dotted}={shown(found)} is text. Remove the quotes."
     expected = _EXPECTED.get(problem["type"]) or problem["msg"].replace(
         "Input should be", "a value that is"
     )

@@ -60,6 +60,9 @@ class YamlReader:
 
     def read(self, text: str, key: Key = ()) -> Any:
         """The document's value, taken to lie under `key`."""
+        if space := re.search(r"(?m)^ *(?:[\w.-]+:)?\xa0", text):
+            place = self.place(text.count("\n", 0, space.end()) + 1)
+            raise UsageError(f"{place}: found a no-break space (U+00A0). Use a plain space.")
         try:
             node = yaml.compose(text, _Composer)
         except yaml.MarkedYAMLError as error:

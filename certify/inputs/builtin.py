@@ -5,8 +5,8 @@ QUESTIONS = (
     "Why is ice cold?",
     "Name three uses for a length of old rope.",
     "Translate into English: « Où est la bibliothèque ? » and 今日は晴れです。",
-    "What does this return for n = 5?\n\ndef f(n):\n    return sum(i * i for i in range(n) if i % 2)"
-    "\n\nExplain why.",
+    "What does this return for n = 5?\n\ndef f(n):\n"
+    "    return sum(i * i for i in range(n) if i % 2)\n\nExplain why.",
     "A ferry carries 48 cars and makes 7 crossings a day. On Monday it was full on all but two "
     "crossings, when it was half empty. How many cars did it carry?",
     "Write the opening of a story about a lighthouse keeper who finds that the tide tables have "

@@ -23,6 +23,8 @@ def delimited_records(text: str, path: Path) -> Iterator[tuple[str, dict[str, An
     columns = {i: field_name(name) for i, name in enumerate(header) if field_name(name) in FIELDS}
     if len(set(columns.values())) < len(columns):
         raise UsageError(f"{path}, line {start}: two prompt columns share a name. Keep one.")
+    if len(header) == 1:
+        delimiter = "\0"  # No text holds it, so a lone column keeps its commas and semicolons.
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -52,18 +54,13 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
     filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(DELIMITERS + ' "\n'))
     top = list(islice(filled, MAX_TITLE_ROWS + 1))
     for number, line in top:
-        splits = [(delimiter, _split(line, delimiter)) for delimiter in _delimiters(path)]
+        splits = [(delimiter, _split(line, delimiter)) for delimiter in DELIMITERS]
         named = [(d, cells) for d, cells in splits if set(map(field_name, cells)) & set(FIELDS)]
         if named:
             return number, *max(named, key=lambda split: len(split[1]))
     number, line = top[0] if top else (1, "")
     widest = max((_split(line, delimiter) for delimiter in DELIMITERS), key=len)
     raise no_field_error(f"{path}, line {number}", widest)
-
-
-def _delimiters(path: Path) -> str:
-    """The first is taken when the header has a single column."""
-    return "\t" + DELIMITERS if path.suffix.lower() == ".tsv" else DELIMITERS
 
 
 def _split(line: str, delimiter: str) -> list[str]:

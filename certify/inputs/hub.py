@@ -2,44 +2,58 @@
 
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, model_info, snapshot_download
 
 from certify.config.presets import presets
 from certify.config.wording import suggestion
 from certify.errors import UsageError
 from certify.inputs.checkpoint import CONFIG, INDEX, TOKENIZER_FILES, has_tokenizer, weight_files
 
-_DESCRIPTION = [CONFIG, "generation_config.json", *TOKENIZER_FILES]
+TIMEOUT_SECONDS = 10
+
+_DESCRIPTION = [CONFIG, *TOKENIZER_FILES]
 
 
 def fetch_description(name: str) -> Path:
     """The snapshot folder, with the config, the tokenizer and the chat template in it."""
     try:
         folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTION, local_files_only=True))
+        if (folder / CONFIG).is_file() and has_tokenizer(folder):
+            return folder
     except errors.HFValidationError:
         raise _unknown(name, "it is not a valid hub name") from None
     except errors.LocalEntryNotFoundError:
-        return _download(name, _DESCRIPTION)
-    if (folder / CONFIG).is_file() and has_tokenizer(folder):
-        return folder
-    return _download(name, _DESCRIPTION)
+        pass
+    return _download(name, _DESCRIPTION, "config or tokenizer")
 
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Add the weights of the same revision to a snapshot folder."""
-    if all(path.is_file() for path in weight_files(folder)):
-        return
-    _download(name, [INDEX], revision=folder.name)
-    _download(name, [path.name for path in weight_files(folder)], revision=folder.name)
+    if not all(path.is_file() for path in weight_files(folder)):
+        _download(name, [INDEX], "weights", folder.name)
+        _download(name, [path.name for path in weight_files(folder)], "weights", folder.name)
 
 
-def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+def _download(name: str, files: list[str], what: str, revision: str | None = None) -> Path:
     try:
+        # Alone, snapshot_download waits for minutes behind a firewall, and then returns
+        # whatever part of the model is cached.
+        model_info(name, timeout=TIMEOUT_SECONDS)
         return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except errors.GatedRepoError:
+        raise UsageError(
+            f"model.name={name} is gated. Accept its terms on the hub, and set HF_TOKEN."
+        ) from None
     except errors.RepositoryNotFoundError:
-        raise _unknown(name, "the hub has no such model") from None
-    except OSError as error:
-        raise _unknown(name, f"it cannot be downloaded ({error})") from None
+        raise _unknown(name, "the hub has no such model (a private one needs HF_TOKEN)") from None
+    except Exception as error:  # The HTTP client, Xet and the disk share no other base class.
+        offline = isinstance(error, errors.OfflineModeIsEnabled)
+        cause = "HF_HUB_OFFLINE is set" if offline else str(error).partition("\n")[0]
+        raise UsageError(
+            f"model.name={name} is not a preset or a folder, the hub cache lacks its {what}, and "
+            f"the download failed ({cause or type(error).__name__}).{suggestion(name, presets())} "
+            f"Check the name, or run `hf download {name}` where there is a network."
+        ) from None
 
 
 def _unknown(name: str, reason: str) -> UsageError:

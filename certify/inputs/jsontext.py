@@ -25,8 +25,8 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             begun = f" in the value that starts on line {line}" if error.lineno != line else ""
             raise UsageError(
                 f"{path}, line {error.lineno}, column {error.colno}: invalid JSON{begun}: "
-                f"{error.msg.removesuffix(' at')}. Check the quotes, commas and brackets, "
-                "and that the file is whole."
+                f"{error.msg.removesuffix(' at')}. Check the quotes and brackets, that there is "
+                "no comment or trailing comma, and that the file is whole."
             ) from None
         except (RecursionError, ValueError):
             raise UsageError(

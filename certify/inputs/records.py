@@ -97,12 +97,13 @@ def _chat(turns: list[Any], place: str) -> list[dict[str, str]]:
     roles = [_role(turn, at) for turn, at in zip(turns, places, strict=True)]
     while roles and roles[-1] == "assistant":
         roles.pop()
-    if "user" not in roles:
-        raise UsageError(f"{place}: the chat has no user turn. Add one, or remove the record.")
-    return [
+    chat = [
         {"role": role, "content": _content(turn, at)}
         for role, turn, at in zip(roles, turns, places, strict=False)
     ]
+    if not any(turn["content"].strip() for turn in chat if turn["role"] == "user"):
+        raise UsageError(f"{place}: no user turn has text. Add one, or remove the record.")
+    return chat
 
 
 def _role(turn: Any, place: str) -> str:
@@ -124,8 +125,10 @@ def _content(turn: dict[str, Any], place: str) -> str:
 
 def _part(part: Any, place: str) -> str:
     text = part
-    if isinstance(part, dict) and _first(part, ("type",), place) in (None, "text", "input_text"):
-        text = _first(part, ("text", "value"), place)
+    if isinstance(part, dict):
+        kind = field_name(str(_first(part, ("type",), place) or "text"))
+        if kind in ("text", "input_text", "output_text"):
+            text = _first(part, ("text", "value"), place)
     if not isinstance(text, str):
         raise UsageError(f"{place}: {shown(part)} is not text. Use prompts with text alone.")
     return text

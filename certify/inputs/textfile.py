@@ -49,6 +49,8 @@ def read_text(path: Path, limit: int) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(f"{path}, line {line}: found a NUL byte. Save the file as UTF-8 text.")
+    if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
+        raise UsageError(f"{path} is wrapped in a Markdown code fence. Remove both ``` lines.")
     return text
 
 
