@@ -1,0 +1,27 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from harnesses.models.presets import PRESETS
+
+
+@pytest.mark.parametrize("name", ["tiny-dense", "tiny-moe"])
+def test_no_weight_of_a_tiny_preset_is_square(name):
+    config = PRESETS[name]
+    widths = [
+        config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value")
+    ]
+    widths += [value for key, value in config.items() if key.endswith("intermediate_size")]
+    assert config["hidden_size"] not in widths
+
+
+@pytest.mark.skipif("CERTIFY_TEST_INPUTS" not in os.environ, reason="needs CERTIFY_TEST_INPUTS")
+@pytest.mark.parametrize(
+    ("name", "folder"), [("qwen3-8b", "Qwen--Qwen3-8B"), ("qwen3-30b-a3b", "Qwen--Qwen3-30B-A3B")]
+)
+def test_full_presets_agree_with_the_published_configs(name, folder):
+    path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", folder, "config.json")
+    published = json.loads(path.read_text())
+    assert PRESETS[name] == {key: published[key] for key in PRESETS[name]}
