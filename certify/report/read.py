@@ -16,6 +16,7 @@ from certify.report.evidence import Evidence
 from certify.report.schema import Report
 
 MAX_BYTES = {REPORT_FILE: 2**26, EVIDENCE_FILE: 2**31, SIGNATURE_FILE: 2**20}
+MAX_SCENARIOS = 10_000  # Each costs a pass over the evidence.
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -71,14 +72,20 @@ def parse_model(model: type[Model], data: bytes, name: str) -> Model:
 
 
 def parse_report(data: bytes) -> Report:
-    return parse_model(Report, data, REPORT_FILE)
+    report = parse_model(Report, data, REPORT_FILE)
+    if len(report.scenarios) > MAX_SCENARIOS:
+        raise InvalidReport(f"{REPORT_FILE} has more than {MAX_SCENARIOS:,} scenarios")
+    return report
 
 
 def parse_evidence(data: bytes) -> Evidence:
     try:
-        return Evidence.from_bytes(data)
+        evidence = Evidence.from_bytes(data)
     except ValueError as error:
         raise InvalidReport(f"{EVIDENCE_FILE} is malformed: {error!s:.500}") from None
+    # safetensors lets its header name an array twice.
+    parse_json(data[8 : 8 + int.from_bytes(data[:8], "little")], f"the header of {EVIDENCE_FILE}")
+    return evidence
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from certify.comparison.metrics import measure
 from certify.comparison.verdict import judge
 from certify.report.evidence import Evidence
 from certify.report.read import InvalidReport
-from certify.report.schema import Report
+from certify.report.schema import Metrics, Report
 
 # These need no exp or log, so every machine computes the same value.
 EXACT_METRICS = {"max_ulp", "max_abs_diff"}
+LAST_DIGITS = 1e-13
 
 
 def audit(report: Report, evidence: Evidence) -> None:
@@ -33,10 +34,7 @@ def _disagreements(report: Report, evidence: Evidence) -> Iterator[str]:
             yield f"the counts of scenario {scenario.name} are not those of the evidence"
         if scenario.first_bad_tokens != comparison.first_bad_tokens(index):
             yield f"the first bad tokens of scenario {scenario.name} are not those of the evidence"
-    for name, measured in measure(evidence):
-        claimed = getattr(report.metrics, name)
-        if claimed != measured and (name in EXACT_METRICS or not _close(claimed, measured)):
-            yield f"metrics.{name} is {claimed}, and the evidence gives {measured}"
+    yield from _wrong_metrics(report.metrics, measure(evidence))
     if report.bits_digest != evidence.bits_digest():
         yield "bits_digest is not that of the evidence"
     verdict, _ = judge(report)
@@ -44,11 +42,15 @@ def _disagreements(report: Report, evidence: Evidence) -> Iterator[str]:
         yield f"the verdict is {report.verdict}, and the findings give {verdict}"
 
 
-def _close(claimed: float | None, measured: float | None) -> bool:
-    """Equal but for the last digits of exp and log, which differ between machines.
-
-    The KL metrics take d from expm1(d). For d near 1e-7 that leaves an error of 1e-23 in 1e-14.
-    """
-    if claimed is None or measured is None:
-        return False
-    return math.isclose(claimed, measured, rel_tol=1e-9, abs_tol=1e-21)
+def _wrong_metrics(claims: Metrics, truth: Metrics) -> Iterator[str]:
+    # exp and log differ between machines in their last digits. The KL metrics subtract d from
+    # expm1(d), so their error is relative to d, and not to their own far smaller value.
+    slack = LAST_DIGITS * min(truth.mean_abs_diff or 0, 1)
+    for name, measured in truth:
+        claimed = getattr(claims, name)
+        if name in EXACT_METRICS or None in (claimed, measured) or truth.max_ulp == 0:
+            agree = claimed == measured
+        else:
+            agree = math.isclose(claimed, measured, rel_tol=LAST_DIGITS, abs_tol=slack)
+        if not agree:
+            yield f"metrics.{name} is {claimed}, and the evidence gives {measured}"

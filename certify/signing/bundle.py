@@ -15,7 +15,7 @@ from certify.report.schema import Report
 from certify.signing.audit import audit
 from certify.signing.files import write_whole
 from certify.signing.keys import PrivateKey, fingerprint, sign
-from certify.signing.statement import make_statement
+from certify.signing.statement import describe, make_statement
 
 SIGNED_FILES = (REPORT_FILE, EVIDENCE_FILE)
 PAYLOAD_TYPE: Final = "application/vnd.in-toto+json"
@@ -89,7 +89,8 @@ def sign_folder(folder: Path, key: PrivateKey) -> Report:
     files = {name: read_file(folder, name) for name in SIGNED_FILES}
     report = parse_report(files[REPORT_FILE])
     audit(report, parse_evidence(files[EVIDENCE_FILE]))
-    bundle = seal(json.dumps(make_statement(report, files)).encode(), key)
+    statement = make_statement(report, [describe(name, data) for name, data in files.items()])
+    bundle = seal(json.dumps(statement).encode(), key)
     try:
         write_whole(folder / SIGNATURE_FILE, bundle, replace=True)
     except OSError as error:

@@ -5,7 +5,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from certify.report.schema import Report, ScenarioResult
@@ -19,8 +19,9 @@ def describe(name: str, data: bytes) -> dict[str, Any]:
     return {"name": name, "digest": {"sha256": hashlib.sha256(data).hexdigest()}}
 
 
-def make_statement(report: Report, files: Mapping[str, bytes]) -> dict[str, Any]:
-    subjects = [describe(name, data) for name, data in files.items()]
+def make_statement(report: Report, files: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """`files` are the signed files, as `describe` gives them."""
+    subjects = list(files)
     if source := report.provenance.source:
         subjects.append({"name": "source", "digest": {"gitCommit": source.commit}})
     config = json.dumps(report.config, sort_keys=True, separators=(",", ":"))
