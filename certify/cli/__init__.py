@@ -1,5 +1,6 @@
 """The command line. Each command has a module, and imports what is heavy only when it runs."""
 
+import gc
 import io
 import sys
 import traceback
@@ -78,4 +79,8 @@ def execute(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    sys.exit(execute(sys.argv[1:]))
+    # A gate's time is nearly all imports. Spare it collections among them, and one at exit.
+    gc.set_threshold(100_000)
+    code = execute(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

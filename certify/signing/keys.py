@@ -147,7 +147,7 @@ def _parse_private(text: str, name: str) -> PrivateKey:
         raise UsageError(f"{name} is a public key. Signing needs the private one.")
     encrypted = UsageError(f"{name} is encrypted, and certify asks for no passphrase. {MAKE_ONE}")
     unsupported = UsageError(f"{name} is neither an Ed25519 nor an ECDSA P-256 key. {MAKE_ONE}")
-    if "BEGIN ENCRYPTED" in text:
+    if "BEGIN ENCRYPTED" in text or "Proc-Type: 4,ENCRYPTED" in text:
         raise encrypted
     # Secret stores indent lines, and some spell a line break as \n.
     lines = [line.strip() for line in text.replace("\\n", "\n").splitlines()]

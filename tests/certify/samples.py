@@ -1,9 +1,19 @@
 """Small run folders, put together the way a run does it."""
 
+import json
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 
 import numpy as np
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+)
 
+from certify.cli import execute
 from certify.config.schema import ROLES, Config
 from certify.protocol import Completion
 from certify.report import EVIDENCE_FILE, REPORT_FILE
@@ -71,3 +81,28 @@ def write_run(folder, *, ulps=0, key=None, **fields):
     (folder / EVIDENCE_FILE).write_bytes(evidence.to_bytes())
     sign_folder(folder, key or signing_key(None))
     return folder
+
+
+def certify(capsys, *arguments):
+    """Run a command in this process. Return its exit code, stdout and stderr."""
+    code = execute([str(argument) for argument in arguments])
+    return code, *capsys.readouterr()
+
+
+def private_text(key, form=PrivateFormat.PKCS8, encryption=None):
+    return key.private_bytes(Encoding.PEM, form, encryption or NoEncryption()).decode()
+
+
+def public_pem(key):
+    return key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def public_ssh(key):
+    return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+
+
+def edit_json(path, dotted, value):
+    document = json.loads(path.read_text())
+    *parents, last = (int(name) if name.isdigit() else name for name in dotted.split("."))
+    reduce(getitem, parents, document)[last] = value
+    path.write_text(json.dumps(document))

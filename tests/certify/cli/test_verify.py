@@ -1,0 +1,151 @@
+import json
+
+import pytest
+
+from certify.report import SIGNATURE_FILE
+from certify.report.schema import Provenance, Source
+from certify.signing.keys import KEY_VARIABLE, create_key, own_key_path
+from tests.certify.samples import COMMIT, certify, edit_json, public_ssh, sample_config, write_run
+
+TOLERATE = ("--require", "verdict=WITHIN_TOLERANCE")
+
+
+@pytest.fixture
+def problems(tmp_path, capsys):
+    """What `verify`, given some options, holds against a run that has some fields."""
+
+    def verify(*options, **fields):
+        folder = write_run(tmp_path / f"run-{len(list(tmp_path.iterdir()))}", **fields)
+        code, out, _ = certify(capsys, "verify", folder, "--json", *options)
+        result = json.loads(out)
+        assert (code, result["verified"]) == ((1, False) if result["problems"] else (0, True))
+        return "\n".join(result["problems"])
+
+    return verify
+
+
+def test_only_the_users_own_key_is_trusted_by_default(tmp_path, capsys, monkeypatch):
+    theirs = write_run(tmp_path / "theirs", key=create_key(tmp_path / "ci"))
+    with monkeypatch.context() as patch:
+        patch.setenv(KEY_VARIABLE, str(tmp_path / "ci"))
+        assert certify(capsys, "verify", theirs)[0] == 1
+    assert not own_key_path().parent.exists()
+
+    own = write_run(tmp_path / "own")
+    code, out, _ = certify(capsys, "verify", own)
+    assert code == 0 and "self-signed" in out
+    code, out, _ = certify(capsys, "verify", theirs, "--trust", tmp_path / "ci.pub")
+    assert code == 0 and "self-signed" not in out
+    assert certify(capsys, "verify", own, "--trust", tmp_path / "ci.pub")[0] == 1
+
+
+def test_a_key_listed_both_ways_is_retired(tmp_path, problems):
+    key = create_key(tmp_path / "ci")
+    (tmp_path / "trust").write_text(f"{public_ssh(key)}\nretired {public_ssh(key)}\n")
+    assert "is retired" in problems("--trust", tmp_path / "trust", key=key)
+
+
+@pytest.mark.parametrize(
+    ("fields", "verdict"), [({"ulps": 1}, "FAILED"), ({"control": None}, "INCONCLUSIVE")]
+)
+def test_signed_is_not_passed_whatever_is_required(problems, fields, verdict):
+    for options in (), TOLERATE, ("--require", f"verdict={verdict}"):
+        assert f"the verdict is {verdict}" in problems(*options, **fields)
+
+
+def test_a_tolerance_passes_only_when_asked_for(problems):
+    tolerant = {"ulps": 1, "config": sample_config(tolerance={"gen_kl_error": 0.002})}
+    assert "not bitwise" in problems(**tolerant)
+    assert not problems(*TOLERATE, **tolerant)
+    assert not problems(*TOLERATE)
+
+
+def test_a_dump_passes_only_when_asked_for(problems):
+    dump = {"kind": "dump", "config": {}, "sides": {}, "control": None, "accuracy": []}
+    assert 'kind is "dump"' in problems(**dump)
+    assert not problems("--require", "kind=dump", **dump)
+    assert 'kind is "run"' in problems("--require", "kind=dump")
+    assert "no run's config" in problems("--require", "kind=dump", "--config", "default", **dump)
+
+
+def test_the_commit_must_be_known_clean_and_the_same(problems):
+    assert not problems("--commit", COMMIT.upper())
+    assert f"made at commit {COMMIT}" in problems("--commit", "f" * 40)
+    dirty = Provenance(source=Source(commit=COMMIT, dirty=True))
+    assert not problems(provenance=dirty)
+    assert "dirty" in problems("--commit", COMMIT, provenance=dirty)
+    assert "unknown" in problems("--commit", COMMIT, provenance=Provenance(source=None))
+
+
+@pytest.mark.parametrize(
+    ("requirement", "problem"),
+    [
+        ("device=cpu", ""),
+        ("device=cuda", 'scope.device is "cpu", not "cuda"'),
+        ("tokens.compared=48", ""),
+        ("config.sampling.temperature=1", ""),
+        ("scenarios.0.name=batched", ""),
+        ("not_covered={}", ""),
+        ("provenance.source.dirty=false", ""),
+        ("config.steps=false", "config.steps is 0, not false"),
+        ("config.sutie=null", "config.sutie is absent, not null"),
+    ],
+)
+def test_require_looks_in_the_scope_and_the_report(problems, requirement, problem):
+    assert problems("--require", requirement, "--require", "kind=run") == problem
+
+
+@pytest.mark.parametrize(
+    ("asked", "ran", "problem"),
+    [
+        ({}, {"timeout": 5.0, "device": "cpu", "training": {"python": "/other"}}, ""),
+        ({"device": "cpu"}, {}, ""),
+        ({"device": "cuda"}, {}, "device was cpu"),
+        ({"model": {"name": "qwen3-8b"}}, {}, 'model.name was "tiny-dense"'),
+        ({"suite": "full"}, {}, 'suite was "quick"'),
+        ({"training": {"layout": {"tp": 2}}}, {}, "training.layout.tp was 1"),
+        ({}, {"accuracy": False}, "accuracy was false"),
+        ({}, {"tolerance": {"gen_kl_error": 1.0}}, "tolerance was"),
+        ({}, {"training": {"options": {"timeout": 1}}}, "training.options.timeout was 1"),
+    ],
+)
+def test_a_weaker_run_than_the_config_is_refused(tmp_path, problems, asked, ran, problem):
+    path = tmp_path / "asked.yaml"
+    path.write_text(json.dumps({"model": {"name": "tiny-dense"}} | asked))
+    found = problems("--config", path, config=sample_config(**ran))
+    assert problem in found if problem else not found
+
+
+def test_keys_that_an_older_report_lacks_had_their_defaults(tmp_path, problems):
+    older = sample_config()
+    del older["steps"], older["sampling"]["top_k"]
+    path = tmp_path / "asked.yaml"
+    path.write_text("model: {name: tiny-dense}")
+    assert not problems("--config", path, config=older)
+    assert "novelty was 1" in problems("--config", path, config=older | {"novelty": 1})
+    path.write_text("model: {name: tiny-dense}\nsteps: 2")
+    assert "steps was 0" in problems("--config", path, config=older)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--commit", "", "not a full commit hash"),
+        ("--commit", COMMIT[:7], "not a full commit hash"),
+        ("--config", "", "is empty"),
+        ("--trust", "no-such-file", "cannot read the trust file"),
+        ("--require", "device", "not KEY=VALUE"),
+        ("--require", "devise=cuda", "has no devise"),
+        ("--require", "suite=full", "Use config.suite"),
+    ],
+)
+def test_a_bad_option_is_never_skipped(tmp_path, capsys, option, value, message):
+    code, _, err = certify(capsys, "verify", write_run(tmp_path / "run"), option, value)
+    assert code == 2 and message in err
+
+
+def test_control_characters_in_a_bundle_do_not_reach_the_terminal(tmp_path, capsys):
+    folder = write_run(tmp_path / "run")
+    edit_json(folder / SIGNATURE_FILE, "\x1bc\nVERIFIED", 1)
+    code, out, _ = certify(capsys, "verify", folder)
+    assert code == 1 and r"\x1bc\nVERIFIED" in out
