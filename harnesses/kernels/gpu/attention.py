@@ -21,7 +21,8 @@ class Tile(NamedTuple):
 
 
 DECODE_TILE = Tile(16, 4, 3)
-PREFILL_TILE = Tile(64, 4, 3)
+PAGED_DECODE_TILE = Tile(16, 4, 5)  # looking up the pages takes two stages of its own
+PREFILL_TILE = Tile(64, 4, 2)
 WIDE_TILE = Tile(16, 4, 2)  # for float32, or heads wider than 128
 # Keys a block, by the bytes of an element. Unlike the tiles, part of the rounding contract.
 KEY_BLOCK = {2: 64, 4: 32}
@@ -29,10 +30,12 @@ KEY_BLOCK = {2: 64, 4: 32}
 _SEARCH = tl.constexpr(256)
 
 
-def choose_tile(most_rows: int, width: int, itemsize: int) -> Tile:
+def choose_tile(most_rows: int, width: int, itemsize: int, paged: bool) -> Tile:
     if itemsize == 4 or width > 128:
         return WIDE_TILE
-    return DECODE_TILE if most_rows <= DECODE_TILE.rows else PREFILL_TILE
+    if most_rows > DECODE_TILE.rows:
+        return PREFILL_TILE
+    return PAGED_DECODE_TILE if paged else DECODE_TILE
 
 
 @triton.jit
@@ -219,8 +222,8 @@ def attention(
     key_index = key_index.contiguous()
 
     group = heads // kv_heads
-    tile = choose_tile(batch.max_queries * group, width, q.itemsize)
-    one_tile = tile == DECODE_TILE and batch.max_queries * group <= tile.rows
+    tile = choose_tile(batch.max_queries * group, width, q.itemsize, page > 0)
+    one_tile = batch.max_queries * group <= tile.rows
     tiles = sequences if one_tile else tokens * group // tile.rows + sequences
     launch(
         _attention,

@@ -11,7 +11,7 @@ from harnesses.kernels.gpu.matmul import FLOAT32_TILES, Tile, dot_in_order
 TILES = (
     (8, Tile(16, 64, 128, 4, 4)),
     (64, Tile(64, 128, 64, 4, 4)),
-    (float("inf"), Tile(128, 128, 64, 8, 3)),
+    (float("inf"), Tile(128, 256, 64, 8, 4)),
 )
 
 
@@ -43,7 +43,7 @@ def _grouped_matmul(
     row_tile = tl.program_id(0) // tl.cdiv(columns, BLOCK_N)
     column = tl.program_id(0) % tl.cdiv(columns, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
 
-    # The rows after the last expert's are one more group, with a depth of zero.
+    # The rows after the last expert's are one more group, which gets zeros.
     group = tl.arange(0, GROUPS)
     starts = tl.minimum(tl.load(offsets + group, group <= experts, rows), rows)
     ends = tl.minimum(tl.load(offsets + group + 1, group < experts, rows), rows)
@@ -55,13 +55,16 @@ def _grouped_matmul(
     first = tl.load(offsets + expert) + (row_tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
     end = tl.minimum(tl.load(offsets + expert + 1, expert < experts, rows), rows)
     row = first.to(tl.int64) + tl.arange(0, BLOCK_M)
+    target = out + row[:, None] * columns + column[None, :]
+    inside = (row < end)[:, None] & (column < columns)[None, :]
+    if expert == experts:
+        tl.store(target, 0.0, inside)
+        return
 
     weight += expert.to(tl.int64) * expert_stride
     weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
-    walked = depth * (expert < experts).to(tl.int32)
-    total = dot_in_order(x + row * x_stride, row < end, weight_rows, walked, BLOCK_K, WHOLE_BLOCKS)
-    inside = (row < end)[:, None] & (column < columns)[None, :]
-    tl.store(out + row[:, None] * columns + column[None, :], total, inside)
+    total = dot_in_order(x + row * x_stride, row < end, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
+    tl.store(target, total, inside)
 
 
 def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
@@ -71,6 +74,8 @@ def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor)
     each program finds its own expert, so the host never needs the counts.
     """
     rows, (experts, columns, depth) = x.shape[0], weight.shape
+    if not depth:
+        return x.new_zeros((rows, columns))
     out = x.new_empty((rows, columns))
     tile = choose_tile(rows, experts, x.itemsize)
     row_tiles = min(rows, ceil_div(rows, tile.rows) + experts)

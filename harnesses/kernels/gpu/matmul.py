@@ -22,28 +22,32 @@ class Tile(NamedTuple):
 TILES = (
     Tile(128, 256, 64, 8, 3),
     Tile(128, 128, 64, 8, 4),
-    Tile(64, 128, 64, 4, 4),
+    Tile(64, 128, 128, 4, 4),
     Tile(64, 64, 128, 4, 4),
     Tile(64, 32, 128, 4, 5),
-    Tile(16, 64, 128, 4, 4),
+    Tile(16, 64, 256, 4, 4),
     Tile(16, 32, 256, 4, 4),
 )
 # One depth for both: padding K with more zeros could turn an underflowed -0 into +0.
 FLOAT32_TILES = (Tile(64, 64, 32, 4, 3), Tile(16, 32, 32, 4, 3))
 FLOAT64_TILES = (Tile(16, 32, 64, 4, 3),)
 
-_ENOUGH_PROGRAMS = 96  # about three quarters of a Hopper's multiprocessors
+_MULTIPROCESSORS = 132  # of an H100 or H200
 _BAND = tl.constexpr(8)  # row tiles that run together, and so share weight tiles in L2
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(rows: int, columns: int, itemsize: int) -> Tile:
-    """The largest tile that is at least a quarter full and still occupies the GPU."""
+    """The largest tile that is not mostly padding and still keeps the GPU busy."""
     tiles = {2: TILES, 4: FLOAT32_TILES, 8: FLOAT64_TILES}[itemsize]
     tallest = 16 if rows <= 16 else 64 if rows <= 64 else 128
     for tile in tiles:
         programs = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        if tile.rows <= tallest and programs >= _ENOUGH_PROGRAMS:
+        if tile == TILES[0]:  # So large that a half-empty last wave costs more than it gains.
+            busy = programs >= 0.85 * ceil_div(programs, _MULTIPROCESSORS) * _MULTIPROCESSORS
+        else:
+            busy = programs >= 0.6 * _MULTIPROCESSORS
+        if tile.rows <= tallest and busy:
             return tile
     return tiles[-1]
 
@@ -63,6 +67,8 @@ def dot_in_order(
     x = x_rows[:, None] + k[None, :]
     weight = weight_rows[None, :] + k[:, None]
     total = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), wide)
+    # If the loop might not run, ptxas makes each tensor-core instruction wait for the last.
+    tl.assume(depth > 0)
     for start in range(0, depth, BLOCK_K):
         if WHOLE_BLOCKS:
             a = tl.load(x, row_inside[:, None], 0.0)
@@ -121,6 +127,8 @@ def matmul(
         # Triton cannot feed its float64 tensor-core product from narrower loads.
         x, weight = x.double(), weight.double()
     (rows, depth), columns = x.shape, weight.shape[0]
+    if not depth:  # The kernel counts on at least one product.
+        x, weight, depth = x.new_zeros((rows, 1)), weight.new_zeros((columns, 1)), 1
     out = x.new_empty((rows, columns), dtype=out_dtype)
     tile = choose_tile(rows, columns, x.itemsize)
     launch(

@@ -121,6 +121,12 @@ def test_matmul_has_the_same_bits_under_every_tile(monkeypatch, dtype, depth, co
         assert_same_bits(gpu.matmul(x, weight, bias, torch.float32), whole)
 
 
+def test_an_empty_sum_is_zero():
+    x, weight, bias = random(3, 0), random(5, 0), random(5)
+    assert_same_bits(gpu.matmul(x, weight, bias, HALF), bias.expand(3, 5))
+    assert_same_bits(gpu.grouped_matmul(x, weight[None], integers([0, 3])), x.new_zeros(3, 5))
+
+
 def test_matmul_accumulates_in_float64_for_the_router():
     x, weight = random(37, sized(70, 2048)), random(sized(9, 128), sized(70, 2048))
     whole = assert_rows_independent(lambda x: gpu.matmul(x, weight, None, torch.float64), x)

@@ -102,6 +102,12 @@ CALLS = {
 }
 
 
+def test_the_matmul_issues_tensor_core_instructions_without_waiting(compiled):
+    multiply(4096, torch.bfloat16, torch.bfloat16)
+    order = re.findall(r"HGMMA|WARPGROUP.DEPBAR", compiled[0].asm["sass"])
+    assert order[:4] == ["HGMMA"] * 4
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_compiles_for_hopper_to_the_promised_arithmetic(compiled, name):
     call, wanted, forbidden = CALLS[name]
