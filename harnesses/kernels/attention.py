@@ -48,10 +48,10 @@ def _backward(
         for start in range(max(offsets[sequence], end - length), end, _BACKWARD_QUERIES):
             rows = slice(start, min(start + _BACKWARD_QUERIES, end))
             keys = slice(first_key, first_key + length - (end - rows.stop))
-            found = _chunk_backward(grad[rows], q[rows], k[keys], v[keys], scale)
-            targets = grad_q[rows], grad_k[keys], grad_v[keys]
-            for target, part in zip(targets, found, strict=False):
-                target += part
+            of_q, of_k, of_v, _ = _chunk_backward(grad[rows], q[rows], k[keys], v[keys], scale)
+            grad_q[rows] = of_q
+            grad_k[keys] += of_k
+            grad_v[keys] += of_v
     return grad_q, grad_k, grad_v
 
 

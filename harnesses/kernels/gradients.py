@@ -20,10 +20,10 @@ def differentiable(forward: Callable[..., Tensor], backward: Backward, *argument
     return forward(*arguments)
 
 
-def derivative_of(formula: Callable[..., Tensor]) -> Backward:
+def derivative_of(formula: Callable[..., Tensor]) -> Callable[..., list[Any]]:
     """A backward pass that recomputes `formula` in at least float32, and differentiates that."""
 
-    def backward(grad: Tensor, *arguments: Any) -> list[Tensor | None]:
+    def backward(grad: Tensor, *arguments: Any) -> list[Any]:
         leaves = {
             index: value.detach().to(torch.promote_types(value.dtype, torch.float32))
             for index, value in enumerate(arguments)

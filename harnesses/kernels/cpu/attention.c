@@ -1,7 +1,7 @@
 /* Causal attention with an online softmax.
  *
- * A query folds in its keys one block at a time, and blocks start at multiples of KEY_BLOCK from the
- * start of the sequence. Queries of a tile share the conversion of a block and nothing else.
+ * A query folds in its keys one block at a time, and blocks start at multiples of KEY_BLOCK from
+ * the start of the sequence. Queries of a tile share the conversion of a block and nothing else.
  */
 #include "kernels.h"
 
@@ -160,8 +160,13 @@ int certify_attention(void *out, const void *q, int64_t q_token, int64_t q_head,
         .dtype = dtype,
         .scale = (float)scale,
     };
-    for (int64_t sequence = 0; sequence < sequences; sequence++)
+    int64_t pairs = 0;
+    for (int64_t sequence = 0; sequence < sequences; sequence++) {
         if (!in_bounds(&a, sequence, tokens, max_queries, capacity, max_pages)) return BAD_INDEX;
+        int64_t queries = (int64_t)query_offsets[sequence + 1] - query_offsets[sequence];
+        pairs += queries * key_lengths[sequence];
+    }
+    threads = threads_for(pairs * heads * width / 4, threads);
 
     int64_t tiles = ceil_div(min(max_queries, tokens), QUERY_TILE);
     int status = OK;

@@ -19,6 +19,7 @@ FLAGS = (
     "-O3",
     "-fPIC",
     "-fopenmp",
+    "-fno-fast-math",  # Overrides CC, and compilers that have it on by default.
     "-ffp-contract=off",  # A multiply and an add are fused only where the source says so.
     "-fno-math-errno",  # These two let loops vectorise, and change no value.
     "-fno-trapping-math",
@@ -99,9 +100,9 @@ def call(name: str, *arguments: Any, bad_index: str = "") -> None:
         convert(value)
         if (convert := _SCALARS.get(type(value)))
         else ctypes.c_void_p(value.data_ptr())
-        for value in (*arguments, torch.get_num_threads())
+        for value in arguments
     ]
-    status = getattr(load(), f"certify_{name}")(*converted)
+    status = getattr(load(), f"certify_{name}")(*converted, ctypes.c_int64(torch.get_num_threads()))
     if status == _BAD_INDEX:
         raise ValueError(bad_index)
     if status == _NO_MEMORY:
