@@ -1,0 +1,3 @@
+# A four-layer Qwen3 with synthetic weights. It needs no download.
+model:
+  name: tiny-dense
