@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from certify.config.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack
 from certify.errors import UsageError
+from certify.inputs.checkpoint import has_tokenizer, weight_files
 
 __all__ = [
     "Activity",
@@ -46,6 +47,15 @@ class Model:
     config: dict[str, Any]  # Hugging Face's config.json, cut to `model.layers`.
     folder: Path | None  # The checkpoint and the tokenizer. A preset has none.
     synthetic_seed: int | None  # None reads the weights from `folder`.
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return has_tokenizer(self.folder)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The files that the weights digest covers. Synthetic weights have none."""
+        return weight_files(self.folder) if self.folder and self.synthetic_seed is None else []
 
 
 @dataclass(frozen=True)

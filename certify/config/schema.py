@@ -61,8 +61,13 @@ class Side(Section):
     options: dict[str, JsonValue] = {}
 
     @property
+    def environment(self) -> dict[str, str]:
+        """`options.env`: variables that are set before the engine's process starts."""
+        variables = self.options.get("env")
+        return {k: str(v) for k, v in variables.items()} if isinstance(variables, dict) else {}
+
+    @property
     def engine_options(self) -> dict[str, Any]:
-        """`options` without `env`, which is set before the engine's process starts."""
         return {key: value for key, value in self.options.items() if key != "env"}
 
 

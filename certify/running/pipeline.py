@@ -13,7 +13,7 @@ from certify.running.baseline import Yardstick, tokenise
 from certify.running.display import Display
 from certify.running.findings import Findings
 from certify.running.jobs import Generated, Generator, pair_up, run_control, run_job
-from certify.running.support import check_capabilities, check_config, side_environment
+from certify.running.support import check_capabilities, check_config
 from certify.running.worker import Worker
 from certify.scenarios.accuracy import PASSAGE, accuracy_job
 from certify.scenarios.scenario import Plan, Workload
@@ -51,7 +51,7 @@ class Pipeline:
         reference.send("open", "certify.models", "reference", config, model)
         for role in ROLES:
             side = config.side(role)
-            worker = self._spawn(role, side.python, side_environment(config, role))
+            worker = self._spawn(role, side.python, side.environment)
             worker.send("open", "certify.harnesses", side.engine, Setup(config, role, model))
         findings.digests |= {"weights": weights_digest(model), "tokenizer": tokenizer_digest(model)}
 

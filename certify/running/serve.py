@@ -43,13 +43,15 @@ class Server:
     def progress(self, tokens: int) -> None:
         self.connection.send(("progress", tokens))
 
-    def serve(self) -> None:
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
         own: dict[str, Any] = {"open": self.open, "editable_installs": editable_installs}
+        return (own.get(method) or getattr(self.target, method))(*arguments)
+
+    def serve(self) -> None:
         while True:
             method, arguments = self.connection.recv()
             try:
-                result = (own.get(method) or getattr(self.target, method))(*arguments)
-                self.connection.send(("result", result))
+                self.connection.send(("result", self.answer(method, arguments)))
             except UsageError as error:
                 self.connection.send(("refused", str(error)))
             except Exception as error:

@@ -20,7 +20,6 @@ def check_config(config: Config) -> None:
             "precision.recipe is not set. Set it, or leave them at 0."
         )
     for role in ROLES:
-        side_environment(config, role)
         if python := config.side(role).python:
             _check_interpreter(f"{role}.python={python}", python)
 
@@ -43,20 +42,6 @@ def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
         _require("router_replay", config.router_replay, [False], engine)
     if not can.updates:
         _require("steps", config.steps, [0], engine)
-
-
-def side_environment(config: Config, role: Role) -> dict[str, str]:
-    """`options.env`: variables that must be set before the engine is imported."""
-    variables = config.side(role).options.get("env") or {}
-    if not isinstance(variables, dict):
-        raise UsageError(f"{role}.options.env must map variables' names to their values.")
-    for name, value in variables.items():
-        if isinstance(value, bool | dict | list | None) or not name.isidentifier():
-            raise UsageError(
-                f"{role}.options.env.{name} must be a variable's name, set to a number or to "
-                "text in quotes."
-            )
-    return {name: str(value) for name, value in variables.items()}
 
 
 def _require(key: str, value: object, valid: Sequence[object], by: str) -> None:

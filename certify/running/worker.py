@@ -17,6 +17,8 @@ from certify.errors import Inconclusive, UsageError
 from certify.protocol import Progress
 
 SECRETS = ("CERTIFY_SIGNING_KEY",)
+# OpenMP's long default spin makes a run ten times slower when other jobs share its cores.
+DEFAULTS = {"PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "3000"}
 POLL_SECONDS = 0.2
 
 
@@ -33,7 +35,7 @@ class Worker:
         self.name, self.timeout, self.progress = name, timeout, progress
         self.log = logs / f"{name}.log"
         inherited = {key: value for key, value in os.environ.items() if key not in SECRETS}
-        self.environment = inherited | {"PYTHONUNBUFFERED": "1"} | dict(environment)
+        self.environment = DEFAULTS | inherited | dict(environment)
         self.connection, theirs = Pipe()
         with theirs, self.log.open("ab") as log:
             self.process = subprocess.Popen(

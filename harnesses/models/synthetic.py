@@ -1,6 +1,7 @@
 """Synthetic weights that depend on the seed and the tensor's name alone.
 
 Each value is an integer hash of its index, so every device, engine and layout gets the same model.
+A change to these values needs a new SYNTHETIC_WEIGHTS_VERSION in certify/inputs/model.py.
 """
 
 import hashlib

@@ -1,8 +1,6 @@
 """A model's tensors, one at a time, under the names that its checkpoint has on the hub."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +14,9 @@ class Weights:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._files: dict[str, Any] = {}
-        if model.synthetic_seed is None:
-            assert model.folder is not None
-            for path in _shards(model.folder):
-                file = safe_open(path, "pt")
-                self._files |= dict.fromkeys(file.keys(), file)
+        for path in model.weight_files:
+            file = safe_open(path, "pt")
+            self._files |= dict.fromkeys(file.keys(), file)
 
     def stores(self, name: str) -> bool:
         """Whether a checkpoint holds a tensor of this very name."""
@@ -42,11 +38,3 @@ class Weights:
                 f"config.json implies {list(shape)}. Use the config that belongs to the weights."
             )
         return tensor.to(device)
-
-
-def _shards(folder: Path) -> list[Path]:
-    """The files that Transformers would read: a single file wins over an index."""
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-    return [folder / name for name in sorted(set(index["weight_map"].values()))]

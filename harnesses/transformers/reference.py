@@ -17,7 +17,6 @@ from harnesses.transformers import compat
 from harnesses.transformers.loading import empty_model, fill
 from harnesses.transformers.scoring import teacher_force
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Some chat templates print today's date, which would move the bits every midnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 
@@ -94,7 +93,7 @@ class Reference:
 
 
 def _load_tokenizer(model: Model) -> Any:
-    if model.folder is None or not any((model.folder / name).exists() for name in TOKENIZER_FILES):
+    if not model.has_tokenizer:
         return None
     try:
         return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
