@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from harnesses.kernels import AttentionBatch, Kernels
+from harnesses.transformers import compat
 
 Places = tuple[torch.Tensor, ...]  # Row and column indices into [batch, length].
 
@@ -27,7 +28,7 @@ def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
     given = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
     rows, new = given.shape[:2]
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    cache = inputs.get("past_key_values")
+    cache = compat.cache_of(inputs)
     cached = cache.get_seq_length() if cache is not None else 0
     may_be_packed = mask is None and positions is not None and not cached
     if mask is None:

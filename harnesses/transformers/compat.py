@@ -45,6 +45,12 @@ def module_kind(module: torch.nn.Module) -> str | None:
     return None
 
 
+def cache_of(inputs: dict[str, Any]) -> Any:
+    """Newer releases call a forward pass's `past_key_values` argument `cache`."""
+    cache = inputs.get("cache")
+    return inputs.get("past_key_values") if cache is None else cache
+
+
 def router_normalizes(config: Any) -> bool:
     """GraniteMoE takes its softmax over the chosen experts, which is the same thing."""
     return config.model_type == "granitemoe" or config.norm_topk_prob

@@ -123,7 +123,7 @@ class TransformersHarness(Harness):
         activity, watching = Activity(), ExitStack()
 
         def before(network: Any, args: Any, inputs: dict[str, Any]) -> None:
-            ids, cache = inputs["input_ids"], inputs.get("past_key_values")
+            ids, cache = inputs["input_ids"], compat.cache_of(inputs)
             launch = Launch(
                 requests=len(ids),
                 rows=ids.numel(),
