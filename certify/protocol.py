@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ __all__ = [
     "Completion",
     "Config",
     "Dtype",
+    "Feature",
     "Harness",
     "Job",
     "Launch",
@@ -27,11 +28,14 @@ __all__ = [
     "Outcome",
     "Progress",
     "Prompt",
+    "Rank",
     "Request",
+    "Routing",
     "Sampling",
     "Schedule",
     "Setup",
     "SideFacts",
+    "Transfer",
     "UsageError",
 ]
 
@@ -39,6 +43,22 @@ __all__ = [
 Prompt = str | list[dict[str, str]] | list[int]
 # Told how many more tokens are done. Any call, with 0 too, restarts the time-out.
 Progress = Callable[[int], None]
+# The experts that one request's tokens chose, ascending: [its positions but the last, layers, k].
+# It is -1 where that is not known: a dense layer, another rank's layer, a cached prefix.
+Routing = NDArray[np.int16]
+# What a `Schedule` or a `Request` may ask of an engine.
+Feature = Literal[
+    "batching",
+    "gradients",
+    "left_padding",
+    "packing",
+    "arrivals",
+    "chunked_prefill",
+    "prefix_cache",
+    "preemption",
+    "graphs",
+    "tied_routers",
+]
 
 
 @dataclass(frozen=True)
@@ -59,10 +79,22 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """One process of a group. Every rank of a side gets the same calls, at the same time."""
+
+    index: int = 0
+    count: int = 1
+    slot: int = 0  # Its GPU on this node, modulo the number that it sees.
+    store: str = ""  # Where the run's ranks meet: file://path or tcp://host:port.
+    group: str = ""  # This group's own prefix in that store.
+
+
+@dataclass(frozen=True)
 class Setup:
     config: Config
     role: Role
     model: Model
+    rank: Rank = Rank()
 
     @property
     def side(self) -> Side:
@@ -77,6 +109,7 @@ class Request:
     prompt: tuple[int, ...]
     new_tokens: int
     forced: tuple[int, ...] | None = None  # The tokens to decode or score, instead of sampling.
+    arrival: int = 0  # It is submitted after this many engine steps, beside running requests.
 
     @property
     def positions(self) -> range:
@@ -95,6 +128,11 @@ class Schedule:
 
     batch_size: int  # The most requests in one forward pass.
     gradients: bool = False  # Scoring records the autograd graph, as a training step does.
+    padding: Literal["right", "left", "packed"] = "right"  # Of scoring.
+    token_budget: int | None = None  # The most rows in one pass, which cuts prefills into chunks.
+    cache_tokens: int | None = None  # Room for this many tokens' keys, which forces preemption.
+    warm: bool = False  # Keep the prefix cache of earlier jobs. Otherwise it starts empty.
+    graphs: bool = True  # False runs eagerly, where the user's settings have CUDA graphs.
 
 
 @dataclass(frozen=True)
@@ -103,6 +141,7 @@ class Job:
     sampling: Sampling
     schedule: Schedule
     control: bool = False  # Scoring plants a difference inside the forward pass.
+    replay: Sequence[Routing] | None = None  # Scoring takes these experts, where they are known.
 
     @property
     def tokens(self) -> int:
@@ -128,15 +167,21 @@ class Launch:
     """One forward pass, as observed inside the engine."""
 
     requests: int
-    rows: int
+    rows: int  # Less any that the engine adds for alignment.
     decode: bool = False  # Some request read keys from the cache for a single new token.
     training: bool = False  # The model was in training mode.
     gradients: bool = False
+    prefill: bool = False  # Some request had several rows.
+    graph: bool = False  # It replayed a CUDA graph.
 
 
 @dataclass
 class Activity:
-    """What the engine did during a job, as opposed to what it was asked to do."""
+    """What the engine did during a job, as opposed to what it was asked to do.
+
+    The events are: cache_hit_tokens, prefill_chunks (that continue a prefill), preemptions,
+    left_padded_sequences, packed_sequences and padding_rows.
+    """
 
     launches: list[Launch] = field(default_factory=list)
     events: Counter[str] = field(default_factory=Counter)
@@ -144,8 +189,22 @@ class Activity:
 
 @dataclass(frozen=True)
 class Outcome:
-    completions: list[Completion]  # In the order of the job's requests.
+    """In the order of the job's requests. A rank gives None for results that it does not hold."""
+
+    completions: list[Any]  # Of `Completion`.
     activity: Activity
+    routing: list[Routing] | None = None
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One tensor's way through a refit, between ranks of the group that joins the sides."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    readers: tuple[int, ...]  # The training ranks that hold it. The first one sends.
+    writers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -157,7 +216,8 @@ class Capabilities:
     dtypes: tuple[Dtype, ...] = ("bf16",)
     placements: tuple[Placement, ...] = ("dedicated",)
     parallelism: tuple[str, ...] = ()  # The keys of `layout` that may leave their defaults.
-    features: frozenset[str] = frozenset()  # What scenarios may ask for, e.g. "batching".
+    features: frozenset[Feature] = frozenset()  # Less those that the user's settings rule out.
+    cache_block: int = 1  # The prefix cache and preemption work in blocks of this many tokens.
     forcing: bool = True  # Whether decoding can be made to follow `Request.forced`.
     recipes: bool = False
     router_replay: bool = False
@@ -176,6 +236,8 @@ class SideFacts:
     # Every operator that this side should have called has an entry, even if it is 0.
     kernel_calls: dict[str, int] = field(default_factory=dict)
     uncovered_reductions: list[str] = field(default_factory=list)
+    collectives: str | None = None  # "nccl" or "gloo", where there are several ranks.
+    settings: dict[str, Any] = field(default_factory=dict)  # The engine's own, as JSON values.
 
 
 class Harness(ABC):
@@ -189,8 +251,12 @@ class Harness(ABC):
         self.progress = progress
 
     @abstractmethod
-    def load(self) -> None:
-        """Build the model and give it its weights."""
+    def load(self, beside: "Harness | None" = None) -> None:
+        """Build the model and give it its weights.
+
+        Colocated generation gets the loaded training harness of its process as `beside`. It uses
+        that very `network`, or builds a second one in its own layout.
+        """
 
     @abstractmethod
     def generate(self, job: Job) -> Outcome:
@@ -203,3 +269,20 @@ class Harness(ABC):
     @abstractmethod
     def facts(self) -> SideFacts:
         """Describe everything that ran since `load`."""
+
+    # The rest is for engines whose capabilities include `updates`.
+
+    def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
+        """Take one GRPO step, and return the results of that step's own forward pass.
+
+        When it returns, every rank's parameters are whole and new.
+        """
+        raise NotImplementedError
+
+    def weight_digests(self) -> dict[str, tuple[str, tuple[int, ...], int]]:
+        """The dtype, shape and hash of each tensor that this rank holds, read from the engine."""
+        raise NotImplementedError
+
+    def refit(self, transfers: Sequence[Transfer], bridge: Rank) -> None:
+        """Send or receive new weights. Generation then drops whatever the old ones computed."""
+        raise NotImplementedError

@@ -17,10 +17,14 @@ DTYPES: dict[Dtype, torch.dtype] = {
 }
 
 
-def choose_device(asked: str) -> torch.device:
+def choose_device(asked: str, slot: int = 0) -> torch.device:
     if asked == "cuda" and not torch.cuda.is_available():
         raise UsageError("device=cuda, but PyTorch finds no CUDA device. Use device=cpu or auto.")
-    return torch.device("cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu")
+    if asked == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", slot % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
 
 
 def device_name(device: torch.device) -> str:

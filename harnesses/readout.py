@@ -11,6 +11,7 @@ from certify.protocol import Completion, Request, Sampling
 from harnesses.kernels import Kernels, truncate
 
 DIGEST_ROWS = 64  # At a time, which bounds the int64 copy of the logits.
+DIGEST_WORDS = 4096
 
 
 class Readout:
@@ -45,13 +46,19 @@ class Readout:
         return tokens.clamp(max=self.vocabulary - 1)  # A row of NaN falls off the end.
 
     def read(self, logits: torch.Tensor, tokens: torch.Tensor) -> Completion:
+        return self.read_for_loss(logits, tokens)[0]
+
+    def read_for_loss(
+        self, logits: torch.Tensor, tokens: torch.Tensor
+    ) -> tuple[Completion, torch.Tensor]:
+        """The results, and the processed logprobs still attached to their autograd graph."""
         logits = logits[:, : self.vocabulary]
         raw = self._logprobs(logits, tokens)
         processed = raw
         if self.sampling.processes:
             processed = self._logprobs(logits, tokens, *self._processing)
         arrays = tokens, raw, processed, row_digests(logits.detach())
-        return Completion(*(array.detach().cpu().numpy() for array in arrays))
+        return Completion(*(array.detach().cpu().numpy() for array in arrays)), processed
 
 
 def join(parts: Sequence[Completion]) -> Completion:
@@ -69,7 +76,7 @@ def uniform(seed: int, request: int, position: int) -> float:
     return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
 
 
-def row_digests(rows: torch.Tensor) -> torch.Tensor:
+def row_digests(rows: torch.Tensor, at_once: int = DIGEST_ROWS) -> torch.Tensor:
     """A 64-bit hash of each row's float32 bits. Changing any one value always changes it.
 
     It is a sum of integers, modulo 2^64, so the order of summation does not matter.
@@ -77,9 +84,18 @@ def row_digests(rows: torch.Tensor) -> torch.Tensor:
     multipliers = _multipliers(rows.shape[1], rows.device)
     sums = [
         (chunk.float().contiguous().view(torch.int32).long() * multipliers).sum(-1)
-        for chunk in rows.split(DIGEST_ROWS)
+        for chunk in rows.split(at_once)
     ]
     return torch.cat(sums)
+
+
+def tensor_digest(tensor: torch.Tensor) -> int:
+    """A 64-bit hash of a tensor's bytes, computed where the tensor is."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    data = torch.nn.functional.pad(data, (0, -len(data) % (4 * DIGEST_WORDS)))
+    blocks = data.view(torch.float32).view(-1, DIGEST_WORDS)
+    sums = row_digests(blocks, DIGEST_ROWS * 64).cpu().numpy()
+    return int.from_bytes(hashlib.sha256(sums.tobytes()).digest()[:8], "little")
 
 
 @cache

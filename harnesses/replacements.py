@@ -15,7 +15,7 @@ from harnesses.kernels.cpu import library
 
 
 def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
-    if device.type == "cpu":
+    if device.type == "cpu" and (setup.side.stack == "invariant" or setup.side.kernels):
         try:
             library.load()
         except library.BuildError as error:

@@ -93,6 +93,13 @@ class Sampling(Section):
         return self.temperature != 1 or self.top_p != 1 or self.top_k is not None
 
 
+class Grpo(Section):
+    learning_rate: float = Field(5e-6, ge=0)
+    group_size: int = Field(4, ge=2)  # Samples of each prompt.
+    prompts_per_step: Positive = 2
+    clip: float = Field(0.2, gt=0)
+
+
 class Config(Section):
     model: ModelChoice = ModelChoice()
     generation: Side = Side()
@@ -106,7 +113,9 @@ class Config(Section):
     prompts: str | None = None
     suite: Literal["quick", "standard", "full"] = "quick"
     steps: Natural = 0
+    grpo: Grpo = Grpo()
     accuracy: bool = True
+    explain: bool = True  # Localise a failure before the report is written.
     tolerance: (
         Annotated[dict[BoundedMetric, Annotated[float, Field(ge=0)]], Field(min_length=1)] | None
     ) = None
@@ -115,6 +124,11 @@ class Config(Section):
     def row_slices(self) -> int:
         """Row-parallel linears fold this many slices of K, on both sides."""
         return math.lcm(self.generation.layout.tp, self.training.layout.tp)
+
+    @property
+    def expert_slices(self) -> int:
+        """The same for the experts' second linear."""
+        return math.lcm(self.generation.layout.etp, self.training.layout.etp)
 
     def side(self, role: Role) -> Side:
         return self.generation if role == "generation" else self.training

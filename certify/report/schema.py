@@ -6,7 +6,10 @@ new `schema_version` with a migration.
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import JsonValue
+
+from certify.report.divergence import Divergence
+from certify.report.record import Record
 
 Verdict = Literal["CERTIFIED", "WITHIN_TOLERANCE", "FAILED", "INCONCLUSIVE"]
 
@@ -16,10 +19,6 @@ EXIT_CODES: dict[Verdict, int] = {
     "FAILED": 1,
     "INCONCLUSIVE": 3,
 }
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Tokens(Record):
@@ -65,6 +64,7 @@ class BadToken(Record):
 
 class ScenarioResult(Record):
     name: str
+    step: int = 0  # The number of updates before it.
     tokens: Tokens
     first_bad_tokens: list[BadToken]
     observed: dict[str, JsonValue] = {}  # What each side's engine did.
@@ -89,9 +89,22 @@ class Accuracy(Record):
     limit: float | None
 
 
-class Divergence(Record):
-    layer: int | None
-    operator: str
+class RoutingFlips(Record):
+    """Choices of experts, one for each token and layer that both sides reported."""
+
+    compared: int
+    flipped: int
+    replayed: bool  # Scoring was given generation's choices.
+
+
+class Refit(Record):
+    """Both sides' tensors after `step` updates."""
+
+    step: int
+    tensors: int
+    moved: int  # Changed by this step's update.
+    differing: list[str]  # Not the same on every rank of both sides.
+    shared: bool  # Both sides use one model, so nothing was sent.
 
 
 class Scope(Record):
@@ -108,6 +121,9 @@ class SideRecord(Record):
     kernel_sources: dict[str, str]
     kernel_calls: dict[str, int]
     uncovered_reductions: list[str]
+    ranks: list[str] = []  # Each rank's device.
+    collectives: str | None = None
+    settings: dict[str, JsonValue] = {}
 
 
 class Source(Record):
@@ -137,6 +153,8 @@ class Report(Record):
     scenarios: list[ScenarioResult]  # The evidence's `scenario` indexes this list.
     control: Control | None = None
     accuracy: list[Accuracy] = []
+    routing: RoutingFlips | None = None
+    refits: list[Refit] = []
     divergence: Divergence | None = None
     sides: dict[str, SideRecord] = {}
     config: dict[str, JsonValue]  # Plain data, so that a report outlives the config's schema.

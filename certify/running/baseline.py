@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from certify.comparison.accuracy import assess
 from certify.config.schema import Config, Role
 from certify.errors import UsageError
-from certify.protocol import Completion, Job, Prompt
+from certify.protocol import Capabilities, Completion, Job, Prompt
 from certify.report.schema import Accuracy
 from certify.running.jobs import run_job
 from certify.running.worker import Worker
@@ -20,7 +20,7 @@ def tokenise(
     reference: Worker,
     config: Config,
     prompts: Sequence[Prompt],
-    features: dict[Role, frozenset[str]],
+    capabilities: dict[Role, Capabilities],
 ) -> Workload:
     vocabulary, context = reference.call("limits")
     encoded = [tuple(tokens) for tokens in reference.call("encode_prompts", prompts)]
@@ -39,7 +39,7 @@ def tokenise(
                 f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
                 f"outgrows the model's context of {context}. Shorten either."
             )
-    return Workload(encoded, config.sampling, vocabulary, context, features)
+    return Workload(encoded, config.sampling, vocabulary, context, capabilities)
 
 
 @dataclass(frozen=True)

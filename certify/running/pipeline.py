@@ -64,8 +64,7 @@ class Pipeline:
             check_capabilities(config, role, can)
             self.capabilities[role] = can
             findings.editable_installs |= self.workers[role].call("editable_installs")
-        features = {role: can.features for role, can in self.capabilities.items()}
-        workload = tokenise(reference, config, prompts, features)
+        workload = tokenise(reference, config, prompts, self.capabilities)
         findings.substitutions += reference.call("substitutions")
         findings.add_digest("prompts", workload.prompts)
         return workload

@@ -17,9 +17,9 @@ def quick(workload: Workload) -> Plan:
         Request(index, prompts[index % len(prompts)], sampling.max_new_tokens)
         for index in range(max(len(prompts), MIN_REQUESTS))
     ]
-    generation_batches = "batching" in workload.features["generation"]
-    scoring_batches = "batching" in workload.features["training"]
-    gradients = "gradients" in workload.features["training"]
+    generation_batches = "batching" in workload.capabilities["generation"].features
+    scoring_batches = "batching" in workload.capabilities["training"].features
+    gradients = "gradients" in workload.capabilities["training"].features
 
     plan = Plan()
     baseline = Scenario(
@@ -46,4 +46,5 @@ def quick(workload: Workload) -> Plan:
     else:
         plan.not_covered["alone-vs-batch"] = "an engine cannot batch requests"
     plan.scenarios.append(replace(baseline, name="repeat", requests=requests[:GENERATION_BATCH]))
+    plan.after_update = [baseline]
     return plan

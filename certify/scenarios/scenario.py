@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from certify.config.schema import Role
-from certify.protocol import Activity, Request, Sampling, Schedule
+from certify.protocol import Activity, Capabilities, Request, Sampling, Schedule
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,16 @@ class Scenario:
     generation: Schedule
     scoring: Schedule
     expectations: Sequence[Expectation] = ()
+    fresh_process: bool = False  # Both sides restart before it.
+    tied_routers: bool = False  # On both sides, experts' router rows are equal in groups.
 
 
 @dataclass
 class Plan:
     scenarios: list[Scenario] = field(default_factory=list)
     not_covered: dict[str, str] = field(default_factory=dict)
+    after_update: list[Scenario] = field(default_factory=list)  # Run after each refit.
+    steps: int = 0  # The suite needs at least this many updates.
 
 
 @dataclass(frozen=True)
@@ -40,4 +44,4 @@ class Workload:
     sampling: Sampling
     vocabulary: int
     context: int
-    features: dict[Role, frozenset[str]]
+    capabilities: dict[Role, Capabilities]

@@ -1,0 +1,139 @@
+"""What the harnesses of all PyTorch engines share."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from certify.protocol import Harness, Job, Progress, Rank, Setup, SideFacts, Transfer
+from harnesses import platform
+from harnesses.distributed import Bridge
+from harnesses.kernels import Kernels
+from harnesses.models.architecture import read_architecture
+from harnesses.readout import Readout, tensor_digest
+from harnesses.recorder import Listener, Recorder
+from harnesses.reductions import ReductionWatch
+from harnesses.replacements import kernel_calls, kernel_sources, load_kernels
+
+ROUTERS = ("mlp.gate.weight", "router.layer.weight")
+
+
+class TorchHarness(Harness):
+    """An engine adds loading, generating, scoring, and access to its weights by name."""
+
+    network: Any  # This rank's torch.nn.Module, once it is loaded.
+    distributions: tuple[str, ...] = ()  # Whose versions the report records.
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        super().__init__(setup, progress)
+        self.device = platform.choose_device(setup.config.device, setup.rank.slot)
+        self.architecture = read_architecture(setup.model)
+        self.invariant = setup.side.stack == "invariant"
+        # Outside `invariant`, it holds only what the config names.
+        self.kernels: Kernels = load_kernels(setup, self.device)
+        self.watch = ReductionWatch(self.kernels)
+        self.operators: set[str] = set()  # Those that this rank must be seen to call.
+        self.substitutions: list[str] = []
+        self.settings: dict[str, Any] = {}
+        self.collectives: str | None = None
+        self.listeners: list[Listener] = []
+        self.recorder: Recorder | None = None  # During a job.
+        self.trainer: TorchHarness | None = None  # Colocated generation's other side.
+        self._bridge: Bridge | None = None
+        self._untied: dict[str, torch.Tensor] = {}
+
+    @abstractmethod
+    def weight_names(self) -> list[str]:
+        """The parameters and buffers of which this rank holds any part, by checkpoint name."""
+
+    @abstractmethod
+    def read_weight(self, name: str) -> torch.Tensor:
+        """The whole tensor, as the engine stores it. All ranks that hold it call this together."""
+
+    @abstractmethod
+    def write_weight(self, name: str, tensor: torch.Tensor) -> None:
+        """Copy this rank's part of the whole tensor into place, without communicating."""
+
+    def weights_changed(self) -> None:
+        """Drop whatever the old weights computed, such as the prefix cache."""
+
+    @contextmanager
+    def recording(self, job: Job) -> Iterator[Recorder]:
+        self.recorder = Recorder(job, self.architecture.num_hidden_layers, self.listeners)
+        try:
+            yield self.recorder
+        finally:
+            self.recorder = None
+
+    def readout(self, job: Job) -> Readout:
+        kernels = self.kernels if self.invariant else None
+        return Readout(job.sampling, self.architecture.vocab_size, kernels)
+
+    def facts(self) -> SideFacts:
+        replaced = self.setup.side.kernels
+        return SideFacts(
+            device=self.device.type,
+            device_name=platform.device_name(self.device),
+            versions=platform.versions(self.device, *self.distributions),
+            substitutions=self.substitutions,
+            kernel_sources=kernel_sources(replaced) if self.invariant or replaced else {},
+            kernel_calls=kernel_calls(self.kernels, self.operators),
+            uncovered_reductions=sorted(self.watch.found) if self.invariant else [],
+            collectives=self.collectives,
+            settings=self.settings,
+        )
+
+    def shares_model(self) -> bool:
+        return self.trainer is not None and self.trainer.network is self.network
+
+    @torch.no_grad()
+    def weight_digests(self) -> dict[str, tuple[str, tuple[int, ...], int]]:
+        digests = {}
+        for name in sorted(self.weight_names()):
+            tensor = self.read_weight(name)
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            digests[name] = dtype, tuple(tensor.shape), tensor_digest(tensor)
+            self.progress(0)
+        return digests
+
+    @torch.no_grad()
+    def refit(self, transfers: Sequence[Transfer], bridge: Rank) -> None:
+        """Every rank walks the transfers in the same order, so none waits in a circle."""
+        if transfers and self._bridge is None:
+            self._bridge = Bridge(bridge, self.device)
+        source, me = self.trainer or self, bridge.index
+        for transfer in transfers:
+            assert self._bridge is not None
+            sender = transfer.readers[0]
+            if me in transfer.readers:
+                tensor = source.read_weight(transfer.name)
+            if me == sender:
+                self._bridge.send(tensor, [rank for rank in transfer.writers if rank != me])
+            elif me in transfer.writers:
+                dtype = getattr(torch, transfer.dtype)
+                tensor = self._bridge.receive(transfer.shape, dtype, sender).to(self.device)
+            if me in transfer.writers:
+                self.write_weight(transfer.name, tensor)
+            self.progress(0)
+        if self.setup.role == "generation":
+            self.weights_changed()
+
+    @torch.no_grad()
+    def tie_routers(self, tied: bool) -> None:
+        """Give experts equal router rows in small groups, so that every top-k cuts through a tie."""
+        if tied:
+            names = sorted(name for name in self.weight_names() if name.endswith(ROUTERS))
+            self._untied = {name: self.read_weight(name).clone() for name in names}
+        for name, weight in self._untied.items():
+            size = 3 if self.architecture.num_experts_per_tok % 3 else 4
+            firsts = torch.arange(len(weight), device=weight.device) // size * size
+            self.write_weight(name, weight[firsts] if tied else weight)
+        self.weights_changed()
+
+    def trace(self, *arguments: Any) -> Any:
+        """Replay a job while hashing each operator's rows."""
+        from harnesses.tracing import trace
+
+        return trace(self, *arguments)
