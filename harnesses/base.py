@@ -122,7 +122,7 @@ class TorchHarness(Harness):
 
     @torch.no_grad()
     def tie_routers(self, tied: bool) -> None:
-        """Give experts equal router rows in small groups, so that every top-k cuts through a tie."""
+        """Make router rows equal in small groups, so that every top-k cuts through a tie."""
         if tied:
             names = sorted(name for name in self.weight_names() if name.endswith(ROUTERS))
             self._untied = {name: self.read_weight(name).clone() for name in names}

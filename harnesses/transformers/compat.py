@@ -1,5 +1,6 @@
 """Everything that we rely on inside Transformers, each checked before it is used."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -51,6 +52,11 @@ def cache_of(inputs: dict[str, Any]) -> Any:
     return inputs.get("past_key_values") if cache is None else cache
 
 
+def cache_argument(model: Any) -> str:
+    known = inspect.signature(model.forward).parameters
+    return "cache" if "cache" in known else "past_key_values"
+
+
 def router_normalizes(config: Any) -> bool:
     """GraniteMoE takes its softmax over the chosen experts, which is the same thing."""
     return config.model_type == "granitemoe" or config.norm_topk_prob
@@ -59,6 +65,11 @@ def router_normalizes(config: Any) -> bool:
 def router_output(config: Any, probs: torch.Tensor, ids: torch.Tensor) -> tuple[Any, ...]:
     """In the order that the block expects, with None for the logits that only a loss reads."""
     return (ids, probs, None) if config.model_type == "granitemoe" else (None, probs, ids)
+
+
+def router_parts(config: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A router's (logits, probs, ids)."""
+    return output[::-1] if config.model_type == "granitemoe" else output
 
 
 def use_attention(model: Any, attention: Callable[..., Any]) -> None:

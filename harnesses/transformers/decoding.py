@@ -1,7 +1,6 @@
 """Generation: one prefill, then a token at a time from Transformers' cache."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -10,20 +9,21 @@ from transformers import DynamicCache
 from certify.protocol import Completion, Progress, Request
 from harnesses.readout import Readout, join, split
 from harnesses.transformers.batches import padded
+from harnesses.transformers.passes import Forward
 
 
 @torch.no_grad()
 def decode(
-    network: Any, requests: Sequence[Request], readout: Readout, progress: Progress
+    forward: Forward, requests: Sequence[Request], readout: Readout, progress: Progress
 ) -> list[Completion]:
     """Decode the requests together. One that has all its tokens leaves the batch."""
+    network = forward.network
     cache = DynamicCache(config=network.config)
     inputs = padded([request.prompt for request in requests], "left", network.device)
     steps: dict[int, list[Completion]] = {request.id: [] for request in requests}
     active = list(requests)
     for step in range(max(request.new_tokens for request in requests)):
-        output = network(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        logits = output.logits[:, -1]
+        logits = forward(active, inputs, cache, logits_to_keep=1)[:, -1]
         tokens = readout.choose(logits, [(request, step) for request in active])
         results = split(readout.read(logits, tokens), [1] * len(active))
         for request, result in zip(active, results, strict=True):

@@ -1,70 +1,71 @@
 """The harness for `engine: transformers`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from certify.protocol import (
-    Activity,
-    Capabilities,
-    Harness,
-    Job,
-    Launch,
-    Outcome,
-    Progress,
-    Setup,
-    SideFacts,
-    UsageError,
-)
+from certify.protocol import Capabilities, Completion, Job, Outcome, Progress, Setup, UsageError
 from harnesses import platform
+from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
-from harnesses.models.architecture import check_invariant, read_architecture
-from harnesses.readout import Readout
-from harnesses.reductions import ReductionWatch
-from harnesses.replacements import kernel_calls, kernel_sources, load_kernels
+from harnesses.grpo import MasterAdam, clipped_loss
+from harnesses.models.architecture import check_invariant
+from harnesses.recorder import Recorder
 from harnesses.transformers import compat
 from harnesses.transformers.decoding import decode
 from harnesses.transformers.invariant import install
-from harnesses.transformers.loading import load_model
+from harnesses.transformers.loading import checkpoint_views, load_model
+from harnesses.transformers.passes import Forward
+from harnesses.transformers.routing import watch_routers
 from harnesses.transformers.scoring import teacher_force
 
 STOCK_OPTIONS = {
     "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
     "experts_implementation": ("grouped_mm", "batched_mm", "eager"),
 }
-# Watching doubles the cost of a pass, and later decode steps repeat the first one's operators.
-WATCHED_PASSES = 2
 
 
-class TransformersHarness(Harness):
+class TransformersHarness(TorchHarness):
     capabilities = Capabilities(
         stacks=("invariant", "stock"),
         dtypes=("bf16", "fp16", "fp32"),
-        features=frozenset({"batching", "gradients"}),
+        placements=("dedicated", "colocated"),
+        features=frozenset({"batching", "gradients", "tied_routers"}),
+        router_replay=True,
+        updates=True,
     )
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
-        super().__init__(setup, progress)
         compat.check_version()
-        self.device = platform.choose_device(setup.config.device)
-        self.architecture = read_architecture(setup.model)
-        self.kernels = load_kernels(setup, self.device) if setup.side.stack == "invariant" else None
-        self.watch = ReductionWatch(self.kernels) if self.kernels else None
-        self.operators = {"logprobs"}
+        super().__init__(setup, progress)
         self._check_settings()
+        self._optimizer: MasterAdam | None = None
+        if not self.invariant and hasattr(self.architecture, "num_experts_per_tok"):
+            self.substitutions.append("stock Transformers routes in the model's dtype, not float32")
 
     def _check_settings(self) -> None:
         role, side = self.setup.role, self.setup.side
-        if self.kernels:
+        if self.invariant:
             check_invariant(self.architecture)
         elif side.kernels:
             raise UsageError(f"{role}.kernels needs {role}.stack=invariant, not {side.stack}.")
         elif self.setup.config.precision.router == "fp64":
             raise UsageError("Stock Transformers has no float64 router. Use precision.router=fp32.")
+        config = self.setup.config
+        if config.placement == "colocated" and side.options != config.training.options:
+            raise UsageError(
+                "With placement=colocated both sides use one Transformers model, so "
+                "generation.options would be ignored. Make them equal to training.options."
+            )
+        if config.expert_slices > 1 and self.invariant:
+            raise UsageError(
+                "Transformers' experts cannot follow the other side's expert tensor parallelism. "
+                "Set layout.etp=1 there."
+            )
         for key, value in side.engine_options.items():
-            if self.kernels or key not in STOCK_OPTIONS:
+            if self.invariant or key not in STOCK_OPTIONS:
                 raise UsageError(
                     f"{role}.options.{key} would be ignored. Transformers takes env, and with "
                     f"stack=stock also {' and '.join(STOCK_OPTIONS)}."
@@ -73,70 +74,68 @@ class TransformersHarness(Harness):
                 valid = ", ".join(STOCK_OPTIONS[key])
                 raise UsageError(f"{role}.options.{key}={value} is not known. Use {valid}.")
 
-    def load(self) -> None:
+    def load(self, beside: Any = None) -> None:
         config, options = self.setup.config, self.setup.side.engine_options
-        dtype = platform.DTYPES[config.precision.dtype]
-        self.network = load_model(self.setup.model, dtype, self.device, self.progress, **options)
-        if self.kernels:
-            router = torch.float64 if config.precision.router == "fp64" else torch.float32
-            self.operators |= install(self.network, self.kernels, config.row_slices, router)
+        if beside is not None:
+            self.trainer, self.network, self.operators = beside, beside.network, beside.operators
+            self.kernels, self.watch = beside.kernels, beside.watch
+        else:
+            dtype, model = platform.DTYPES[config.precision.dtype], self.setup.model
+            self.network = load_model(model, dtype, self.device, self.progress, **options)
+            if self.invariant:
+                router = torch.float64 if config.precision.router == "fp64" else torch.float32
+                called = install(self.network, self.kernels, config.row_slices, router)
+                self.operators = {"logprobs", *called}
+        self._views = checkpoint_views(self.network)
+        watch_routers(self)
 
     def generate(self, job: Job) -> Outcome:
         self.network.eval()
-        readout = Readout(job.sampling, self.architecture.vocab_size, self.kernels)
         completions = []
-        with self._observed() as activity:
+        with self.recording(job) as recorder:
             for batch in job.batches():
-                completions += decode(self.network, batch, readout, self.progress)
-        return Outcome(completions, activity)
+                forward = self._forward(recorder)
+                completions += decode(forward, batch, self.readout(job), self.progress)
+        return recorder.outcome(completions)
 
     def score(self, job: Job) -> Outcome:
         self.network.train()
-        readout = Readout(job.sampling, self.architecture.vocab_size, self.kernels)
-        completions = []
-        with self._observed() as activity, ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(job.schedule.gradients))
-            if job.control:
-                stack.enter_context(planted_difference(self.network.base_model.layers[0]))
-            for batch in job.batches():
-                completions += teacher_force(self.network, batch, readout)
-                self.progress(sum(request.new_tokens for request in batch))
-        return Outcome(completions, activity)
-
-    def facts(self) -> SideFacts:
-        kernels, substitutions = self.kernels, []
-        if not kernels and hasattr(self.architecture, "num_experts_per_tok"):
-            substitutions.append("stock Transformers routes in the model's dtype, not in float32")
-        return SideFacts(
-            device=self.device.type,
-            device_name=platform.device_name(self.device),
-            versions=platform.versions(self.device),
-            substitutions=substitutions,
-            kernel_sources=kernel_sources(self.setup.side.kernels) if kernels else {},
-            kernel_calls=kernel_calls(kernels, self.operators) if kernels else {},
-            uncovered_reductions=sorted(self.watch.found) if self.watch else [],
-        )
-
-    @contextmanager
-    def _observed(self) -> Iterator[Activity]:
-        """Record each forward pass as the model itself receives it."""
-        activity, watching = Activity(), ExitStack()
-
-        def before(network: Any, args: Any, inputs: dict[str, Any]) -> None:
-            ids, cache = inputs["input_ids"], compat.cache_of(inputs)
-            launch = Launch(
-                requests=len(ids),
-                rows=ids.numel(),
-                decode=cache is not None and cache.get_seq_length() > 0 and ids.shape[1] == 1,
-                training=network.training,
-                gradients=torch.is_grad_enabled(),
-            )
-            activity.launches.append(launch)
-            if self.watch and len(activity.launches) <= WATCHED_PASSES:
-                watching.enter_context(self.watch)
-
+        first_layer, completions = self.network.base_model.layers[0], []
         with (
-            self.network.register_forward_pre_hook(before, with_kwargs=True),
-            self.network.register_forward_hook(lambda *_: watching.close(), always_call=True),
+            self.recording(job) as recorder,
+            torch.set_grad_enabled(job.schedule.gradients),
+            planted_difference(first_layer) if job.control else nullcontext(),
         ):
-            yield activity
+            for batch in job.batches():
+                completions += teacher_force(self._forward(recorder), batch, self.readout(job))[0]
+                self.progress(sum(request.new_tokens for request in batch))
+        return recorder.outcome(completions)
+
+    def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
+        self.network.train()
+        grpo = self.setup.config.grpo
+        completions: list[Completion] = []
+        with self.recording(job) as recorder:
+            for batch in job.batches():
+                results, logprobs = teacher_force(self._forward(recorder), batch, self.readout(job))
+                part = slice(len(completions), len(completions) + len(batch))
+                loss = clipped_loss(logprobs, old[part], advantages[part], grpo.clip)
+                (loss / job.tokens).backward()
+                completions += results
+                self.progress(len(logprobs))
+        if self._optimizer is None:
+            self._optimizer = MasterAdam(self.network.parameters(), grpo.learning_rate)
+        self._optimizer.step()
+        return recorder.outcome(completions)
+
+    def weight_names(self) -> list[str]:
+        return list(self._views)
+
+    def read_weight(self, name: str) -> torch.Tensor:
+        return self._views[name]
+
+    def write_weight(self, name: str, tensor: torch.Tensor) -> None:
+        self._views[name].copy_(tensor)
+
+    def _forward(self, recorder: Recorder) -> Forward:
+        return Forward(self.network, recorder, self.watch if self.invariant else None)

@@ -97,10 +97,10 @@ class Forwards:
         activated = self.kernels.swiglu(_rows(module.gate_proj(x)), _rows(module.up_proj(x)))
         return module.down_proj(activated.unflatten(0, x.shape[:-1]))
 
-    def router(self, module: Any, x: torch.Tensor) -> tuple[Any, ...]:
+    def router(self, module: Any, x: torch.Tensor, **forced: torch.Tensor) -> tuple[Any, ...]:
         normalize = compat.router_normalizes(self.config)
         probs, ids = self.kernels.route(
-            _rows(x), module.weight, module.top_k, normalize, self.router_dtype
+            _rows(x), module.weight, module.top_k, normalize, self.router_dtype, **forced
         )
         return compat.router_output(self.config, probs, ids)
 

@@ -65,16 +65,35 @@ def read_parameter(
     """Assemble a parameter, named as in memory, from the tensors of a checkpoint."""
     if weights.stores(name):
         return weights.load(name, shape, device)
+    parts = [weights.load(*part, device) for part in _checkpoint_parts(name, shape)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts).view(*shape)
+
+
+def checkpoint_views(network: Any) -> dict[str, torch.Tensor]:
+    """Views of the model's own memory, under the names that a checkpoint gives them."""
+    views = {}
+    # Tied parameters come once, and buffers that a checkpoint lacks (RoPE's) not at all.
+    tensors = {
+        id(it): (name, it) for name, it in reversed(network.state_dict(keep_vars=True).items())
+    }
+    for name, tensor in tensors.values():
+        parts = _checkpoint_parts(name, tensor.shape)
+        pieces = tensor.detach().view(len(parts), *parts[0][1])
+        views |= {part: piece for (part, _), piece in zip(parts, pieces, strict=True)}
+    return views
+
+
+def _checkpoint_parts(name: str, shape: Sequence[int]) -> list[tuple[str, Sequence[int]]]:
+    """The names and shapes of the tensors that lie end to end in one parameter."""
     for in_memory, stored in compat.GRANITE_NAMES.items():
         name = name.replace(in_memory, stored)
     owner, _, leaf = name.rpartition(".")
     if not owner.endswith(".experts"):
-        return weights.load(name, shape, device)
+        return [(name, shape)]
     parts = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
     experts, rows, columns = shape
-    pieces = [
-        weights.load(f"{owner}.{expert}.{part}.weight", (rows // len(parts), columns), device)
+    return [
+        (f"{owner}.{expert}.{part}.weight", (rows // len(parts), columns))
         for expert in range(experts)
         for part in parts
     ]
-    return torch.cat(pieces).view(*shape)

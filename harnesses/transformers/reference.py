@@ -15,6 +15,7 @@ from harnesses.models.weights import Weights
 from harnesses.readout import Readout
 from harnesses.transformers import compat
 from harnesses.transformers.loading import empty_model, fill
+from harnesses.transformers.passes import Forward
 from harnesses.transformers.scoring import teacher_force
 
 # Some chat templates print today's date, which would move the bits every midnight.
@@ -80,7 +81,7 @@ class Reference:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
         readout = Readout(job.sampling, self.architecture.vocab_size, kernels=None)
-        completions = teacher_force(network, job.requests, readout)
+        completions, _ = teacher_force(Forward(network), job.requests, readout)
         self.progress(job.tokens)
         return completions
 
