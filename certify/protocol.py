@@ -236,6 +236,7 @@ class SideFacts:
     # Every operator that this side should have called has an entry, even if it is 0.
     kernel_calls: dict[str, int] = field(default_factory=dict)
     uncovered_reductions: list[str] = field(default_factory=list)
+    location: str = ""  # Such as "node7 cuda:3".
     collectives: str | None = None  # "nccl" or "gloo", where there are several ranks.
     settings: dict[str, Any] = field(default_factory=dict)  # The engine's own, as JSON values.
 
@@ -285,4 +286,12 @@ class Harness(ABC):
 
     def refit(self, transfers: Sequence[Transfer], bridge: Rank) -> None:
         """Send or receive new weights. Generation then drops whatever the old ones computed."""
+        raise NotImplementedError
+
+    def shares_model(self) -> bool:
+        """Whether colocated generation uses the training model itself."""
+        return False
+
+    def tie_routers(self, tied: bool) -> None:
+        """For the feature "tied_routers": make router scores tie, or put the weights back."""
         raise NotImplementedError

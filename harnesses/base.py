@@ -1,5 +1,6 @@
 """What the harnesses of all PyTorch engines share."""
 
+import socket
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from harnesses.models.architecture import read_architecture
 from harnesses.readout import Readout, tensor_digest
 from harnesses.recorder import Listener, Recorder
 from harnesses.reductions import ReductionWatch
-from harnesses.replacements import kernel_calls, kernel_sources, load_kernels
+from harnesses.replacements import kernel_sources, load_kernels
 
 ROUTERS = ("mlp.gate.weight", "router.layer.weight")
 
@@ -41,6 +42,7 @@ class TorchHarness(Harness):
         self.listeners: list[Listener] = []
         self.recorder: Recorder | None = None  # During a job.
         self.trainer: TorchHarness | None = None  # Colocated generation's other side.
+        self._calls = self.kernels.calls
         self._bridge: Bridge | None = None
         self._untied: dict[str, torch.Tensor] = {}
 
@@ -62,10 +64,12 @@ class TorchHarness(Harness):
     @contextmanager
     def recording(self, job: Job) -> Iterator[Recorder]:
         self.recorder = Recorder(job, self.architecture.num_hidden_layers, self.listeners)
+        # Sides that share a model share its kernels too, but each counts its own calls.
+        others, self.kernels.calls = self.kernels.calls, self._calls
         try:
             yield self.recorder
         finally:
-            self.recorder = None
+            self.recorder, self.kernels.calls = None, others
 
     def readout(self, job: Job) -> Readout:
         kernels = self.kernels if self.invariant else None
@@ -79,8 +83,13 @@ class TorchHarness(Harness):
             versions=platform.versions(self.device, *self.distributions),
             substitutions=self.substitutions,
             kernel_sources=kernel_sources(replaced) if self.invariant or replaced else {},
-            kernel_calls=kernel_calls(self.kernels, self.operators),
+            kernel_calls={
+                name: self._calls[name] for name in sorted({*self.operators, *self._calls})
+            },
             uncovered_reductions=sorted(self.watch.found) if self.invariant else [],
+            location=f"{socket.gethostname()} {self.device}"
+            if self.setup.rank.store.startswith("tcp")
+            else str(self.device),
             collectives=self.collectives,
             settings=self.settings,
         )
@@ -103,6 +112,8 @@ class TorchHarness(Harness):
         """Every rank walks the transfers in the same order, so none waits in a circle."""
         if transfers and self._bridge is None:
             self._bridge = Bridge(bridge, self.device)
+            if self._bridge.backend == "gloo" and bridge.count > 1:
+                self.substitutions.append("refits go over gloo instead of NCCL")
         source, me = self.trainer or self, bridge.index
         for transfer in transfers:
             assert self._bridge is not None

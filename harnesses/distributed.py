@@ -1,5 +1,6 @@
 """Process groups: one for each side's ranks, and a bridge between the sides for refits."""
 
+import os
 from datetime import timedelta
 from functools import cache
 from urllib.parse import urlsplit
@@ -16,6 +17,10 @@ PATIENCE = timedelta(days=1)
 def join(rank: Rank, device: torch.device) -> str:
     """Make this side's ranks the default process group, and return its back end."""
     if not dist.is_initialized():
+        # As torchrun would, for engines that read them.
+        os.environ.update(
+            RANK=str(rank.index), WORLD_SIZE=str(rank.count), LOCAL_RANK=str(device.index or 0)
+        )
         store = _store(rank)
         dist.init_process_group(
             _backend(store, rank, device),

@@ -42,20 +42,15 @@ def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
 
 
 def kernel_sources(replaced: Mapping[str, str]) -> dict[str, str]:
-    """Digests of the built-in kernels' folder, and of the files that hold each replacement."""
+    """Digests of the built-in kernels' files, and of the files that hold each replacement."""
     folder = Path(stack.__file__).parent
     built_in = (path for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
-    digests = {"built-in": _digest(built_in)}
+    digests = {f"built-in/{path.relative_to(folder)}": _digest([path]) for path in sorted(built_in)}
     for operator, target in replaced.items():
         named, defining = target.partition(":")[0], pkgutil.resolve_name(target).__module__
         files = (getattr(sys.modules.get(name), "__file__", None) for name in (named, defining))
         digests[operator] = _digest({Path(file) for file in files if file})
     return digests
-
-
-def kernel_calls(kernels: stack.Kernels, expected: Iterable[str]) -> dict[str, int]:
-    """The count of each operator that ran, and a zero for each expected one that did not."""
-    return {name: kernels.calls[name] for name in sorted({*expected, *kernels.calls})}
 
 
 def _digest(paths: Iterable[Path]) -> str:

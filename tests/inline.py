@@ -5,38 +5,51 @@ The engines are the real ones. Only the process boundary is gone: tests/end_to_e
 
 import io
 import pickle
+from collections import deque
+from contextlib import ExitStack
 from unittest import mock
 
 from rich.console import Console
 
 from certify.config.load import load_config
-from certify.running import pipeline
+from certify.running import side
+from certify.running.launchers import Launchers
 from certify.running.run import run_config
 from certify.running.serve import Server
 
 
 class InlineWorker:
-    def __init__(self, name, *arguments):
-        self.name = name
-        self.server = Server(mock.Mock())
+    def __init__(self, name):
+        self.name, self.server, self.results = name, Server(mock.Mock()), deque()
 
-    def send(self, method, *arguments):
-        self.result = self.server.answer(method, pickle.loads(pickle.dumps(arguments)))
-
-    def receive(self):
-        return pickle.loads(pickle.dumps(self.result))
-
-    def call(self, method, *arguments):
-        self.send(method, *arguments)
-        return self.receive()
+    def send(self, target, method, *arguments):
+        arguments = pickle.loads(pickle.dumps(arguments))
+        self.results.append(pickle.dumps(self.server.answer(target, method, arguments)))
 
     def close(self):
         pass
 
 
+def inline_workers():
+    """A context in which `Sides` makes inline workers."""
+    stack = ExitStack()
+    for owner, name, function in [
+        (Launchers, "start", lambda self, launcher, command, logs: InlineWorker(command.name)),
+        (
+            side,
+            "gather",
+            lambda workers, *_: [pickle.loads(it.results.popleft()) for it in workers],
+        ),
+    ]:
+        stack.enter_context(mock.patch.object(owner, name, function))
+    return stack
+
+
 def run_inline(folder, *overrides, model="tiny-dense"):
-    config = load_config(None, [f"model.name={model}", "sampling.max_new_tokens=8", *overrides])
-    with mock.patch.object(pipeline, "Worker", InlineWorker):
+    """Refits need placement=colocated here: dedicated sides would wait for each other."""
+    defaults = [f"model.name={model}", "sampling.max_new_tokens=8", "explain=false"]
+    config = load_config(None, [*defaults, *overrides])
+    with inline_workers():
         return run_config(config, folder, None, Console(file=io.StringIO()))[0]
 
 

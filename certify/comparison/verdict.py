@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from certify.comparison.accuracy import MIN_TOKENS
 from certify.config.schema import ROLES
-from certify.report.schema import Report, Tokens, Verdict
+from certify.report.schema import Report, Verdict
 
 DIFFERENCES = {
     "mismatched": "logprobs differ between generation and training",
@@ -19,7 +19,7 @@ def judge(report: Report) -> tuple[Verdict, list[str]]:
     """Return the verdict that the report's findings support, and the reasons for it."""
     if report.error is not None:
         return "INCONCLUSIVE", [report.error]
-    differences = list(_differences(report.tokens))
+    differences = list(_differences(report))
     failures = list(_wrong_values(report))
     doubts = list(_doubts(report))
     tolerance = report.config.get("tolerance")
@@ -34,12 +34,15 @@ def judge(report: Report) -> tuple[Verdict, list[str]]:
     return ("WITHIN_TOLERANCE", differences) if differences else ("CERTIFIED", [])
 
 
-def _differences(tokens: Tokens) -> Iterator[str]:
+def _differences(report: Report) -> Iterator[str]:
+    tokens, routing = report.tokens, report.routing
     for name, text in DIFFERENCES.items():
         count = getattr(tokens, name)
         # Without temperature or truncation, the processed logprobs are the raw ones.
         if count and not (name == "processed_mismatched" and count == tokens.mismatched):
             yield f"{count:,} of {tokens.compared:,} {text}"
+    if routing is not None and routing.flipped:
+        yield f"{routing.flipped:,} of {routing.compared:,} choices of experts flipped"
 
 
 def _exceeded(report: Report, tolerance: dict) -> Iterator[str]:
@@ -51,6 +54,11 @@ def _exceeded(report: Report, tolerance: dict) -> Iterator[str]:
 
 
 def _wrong_values(report: Report) -> Iterator[str]:
+    if refit := next((refit for refit in report.refits if refit.differing), None):
+        yield (
+            f"after {refit.step} updates, {len(refit.differing):,} of {refit.tensors:,} tensors "
+            f"differ between the sides, first {refit.differing[0]}"
+        )
     if report.tokens.non_finite:
         yield f"{report.tokens.non_finite:,} of {report.tokens.compared:,} logprobs are not finite"
     for check in report.accuracy:
@@ -77,6 +85,7 @@ def _doubts(report: Report) -> Iterator[str]:
     if report.kind == "run":
         yield from _unproven_checks(report)
         yield from _unproven_kernels(report)
+        yield from _unproven_steps(report)
 
 
 def _unproven_checks(report: Report) -> Iterator[str]:
@@ -107,3 +116,13 @@ def _unproven_kernels(report: Report) -> Iterator[str]:
                 yield f"{role} never called its {operator} kernel"
         for reduction in side.uncovered_reductions:
             yield f"{role} ran {reduction}, a reduction that the invariant stack does not cover"
+
+
+def _unproven_steps(report: Report) -> Iterator[str]:
+    updates = [refit for refit in report.refits if refit.step]
+    asked = report.config.get("steps")
+    if isinstance(asked, int) and len(updates) < asked:
+        yield f"only {len(updates)} of {asked} steps ran"
+    for refit in updates:
+        if not refit.moved:
+            yield f"step {refit.step} moved no weight"

@@ -1,13 +1,18 @@
-"""Where a run came from: commits, and the environment variables that bear on its bits."""
+"""Where a run came from: commits, input files, and the variables that bear on its bits."""
 
+import hashlib
 import json
 import os
+import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlparse
 
+from certify.config.schema import Config
+from certify.inputs.textfile import MIB, read_text
+from certify.protocol import Prompt
 from certify.report import EVIDENCE_FILE, LOGS_FOLDER, REPORT_FILE, SIGNATURE_FILE
 from certify.report.schema import Source
 
@@ -70,17 +75,43 @@ def repository_state(folder: Path) -> Source | None:
 
 
 def editable_installs() -> dict[str, Source | None]:
-    """The repository of each distribution that this interpreter has installed as editable."""
+    """The repository of each distribution that this interpreter imports as editable."""
     found: dict[str, Source | None] = {}
+    firsts: dict[str, metadata.Distribution] = {}
     for distribution in metadata.distributions():
-        try:
-            origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        except ValueError:
-            continue
         # Of two with one name, the first on the path is the one that is imported.
-        if origin.get("dir_info", {}).get("editable") and distribution.name not in found:
-            found[distribution.name] = repository_state(Path(unquote(urlparse(origin["url"]).path)))
+        first = firsts.setdefault(re.sub("[-_.]+", "-", distribution.name or "").lower(), distribution)
+        folder = _editable_folder(distribution)
+        if folder is None:
+            continue
+        # The egg-info that setuptools leaves in a source tree is the same install, not another.
+        if first is distribution or Path(str(first.locate_file(""))).resolve().is_relative_to(folder):
+            found.setdefault(distribution.name, repository_state(folder))
     return dict(sorted(found.items()))
+
+
+def input_digests(config: Config, prompts: Sequence[Prompt]) -> dict[str, str]:
+    """What the config's files hold, by config key. Encoding and line ends do not count."""
+    contents: dict[str, object] = {}
+    if config.prompts is not None:
+        contents["config.prompts"] = prompts
+    if config.precision.recipe is not None:
+        text = read_text(Path(config.precision.recipe).expanduser(), MIB)
+        contents["config.precision.recipe"] = text.splitlines()
+    return {
+        key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        for key, value in contents.items()
+    }
+
+
+def _editable_folder(distribution: metadata.Distribution) -> Path | None:
+    try:
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    except ValueError:
+        return None
+    if not origin.get("dir_info", {}).get("editable"):
+        return None
+    return Path(unquote(urlparse(origin["url"]).path)).resolve()
 
 
 def _left_by_a_run(status_entry: str) -> bool:

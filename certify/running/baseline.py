@@ -11,19 +11,18 @@ from certify.config.schema import Config, Role
 from certify.errors import UsageError
 from certify.protocol import Capabilities, Completion, Job, Prompt
 from certify.report.schema import Accuracy
-from certify.running.jobs import run_job
-from certify.running.worker import Worker
+from certify.running.side import Side
 from certify.scenarios.scenario import Workload
 
 
 def tokenise(
-    reference: Worker,
+    reference: Side,
     config: Config,
     prompts: Sequence[Prompt],
     capabilities: dict[Role, Capabilities],
 ) -> Workload:
-    vocabulary, context = reference.call("limits")
-    encoded = [tuple(tokens) for tokens in reference.call("encode_prompts", prompts)]
+    vocabulary, context, experts = reference.ask("limits")
+    encoded = [tuple(tokens) for tokens in reference.ask("encode_prompts", prompts)]
     new = config.sampling.max_new_tokens
     for number, tokens in enumerate(encoded, 1):
         where = f"Prompt {number} of {config.prompts or 'the built-in prompts'}"
@@ -39,7 +38,7 @@ def tokenise(
                 f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
                 f"outgrows the model's context of {context}. Shorten either."
             )
-    return Workload(encoded, config.sampling, vocabulary, context, capabilities)
+    return Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,13 @@ class Yardstick:
     stock: list[Completion]
 
     @classmethod
-    def make(cls, reference: Worker, config: Config, job: Job) -> "Yardstick":
-        exact = reference.call("score", job, "fp32")
+    def make(cls, reference: Side, config: Config, job: Job) -> "Yardstick":
+        exact = reference.ask("score", job, "fp32")
         dtype = config.precision.dtype
-        return cls(job, exact, exact if dtype == "fp32" else reference.call("score", job, dtype))
+        return cls(job, exact, exact if dtype == "fp32" else reference.ask("score", job, dtype))
 
-    def measure(self, scorer: Worker) -> list[Accuracy]:
-        scored = run_job(scorer, "score", self.job).completions
+    def measure(self, scorer: Side) -> list[Accuracy]:
+        scored = scorer.run("score", self.job).completions
 
         def columns(name: str) -> list[NDArray[np.float32]]:
             runs = scored, self.stock, self.exact

@@ -13,6 +13,7 @@ class Display:
     def __init__(self, console: Console) -> None:
         self.console = console
         self.timings: dict[str, float] = defaultdict(float)
+        self.prefix = ""  # Names the GRPO step.
         self._task: progress.TaskID | None = None
         self._bars = progress.Progress(
             progress.TextColumn("{task.description:<28}"),
@@ -34,15 +35,19 @@ class Display:
 
     @contextmanager
     def stage(self, name: str, tokens: int | None = None) -> Iterator[None]:
+        """A stage within another stops that one's clock."""
+        label, outer = self.prefix + name, self._task
         if not self.console.is_terminal:
-            self.console.out(name + (f" ({tokens:,} tokens)" if tokens else ""), highlight=False)
-        self._task = task = self._bars.add_task(name, total=tokens)
-        start = time.monotonic()
+            self.console.out(label + (f" ({tokens:,} tokens)" if tokens else ""), highlight=False)
+        self._task = task = self._bars.add_task(label, total=tokens)
+        start, counted = time.monotonic(), sum(self.timings.values())
         try:
             yield
         finally:
-            self.timings[name] += time.monotonic() - start
-        self._bars.update(task, total=tokens or 1, completed=tokens or 1)
+            inner = sum(self.timings.values()) - counted
+            self.timings[name] += time.monotonic() - start - inner
+            self._task = outer
+        self._bars.update(task, total=tokens or 1, completed=tokens or 1, visible=not self.prefix)
 
     def advance(self, tokens: int) -> None:
         if self._task is not None:

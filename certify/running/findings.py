@@ -2,18 +2,33 @@
 
 import hashlib
 import json
+import os
 import platform
-from dataclasses import asdict, dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from certify.comparison.bits import Comparison
 from certify.config.schema import ROLES, Config, Role
 from certify.protocol import SideFacts
 from certify.report.build import build_report
+from certify.report.divergence import Divergence
 from certify.report.evidence import Evidence, Pair
-from certify.report.provenance import repository_state
-from certify.report.schema import Accuracy, Control, Provenance, Report, Scope, SideRecord, Source
+from certify.report.provenance import allowed_environment, repository_state
+from certify.report.schema import (
+    Accuracy,
+    Control,
+    Provenance,
+    Refit,
+    Report,
+    RoutingFlips,
+    Scope,
+    SideRecord,
+    Source,
+)
+from certify.running.jobs import Trial
 
 
 @dataclass
@@ -24,12 +39,15 @@ class Findings:
     scenarios: list[dict[str, Any]] = field(default_factory=list)
     control: Control | None = None
     accuracy: list[Accuracy] = field(default_factory=list)
+    routing: RoutingFlips | None = None
+    refits: list[Refit] = field(default_factory=list)
+    divergence: Divergence | None = None
     sides: dict[str, SideRecord] = field(default_factory=dict)
     substitutions: list[str] = field(default_factory=list)
     not_covered: dict[str, str] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     editable_installs: dict[str, Source | None] = field(default_factory=dict)
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=lambda: allowed_environment(os.environ))
     error: str | None = None
 
     def __post_init__(self) -> None:
@@ -41,16 +59,54 @@ class Findings:
         for role in ROLES:
             for operator, target in self.config.side(role).kernels.items():
                 self.substitutions.append(f"{role}: {operator} replaced by {target}")
+        if self.config.router_replay:
+            self.substitutions.append("router replay: training took generation's experts")
         if not self.config.accuracy:
             self.not_covered["accuracy"] = "switched off in the config"
 
     def add_digest(self, name: str, value: object) -> None:
         self.digests[name] = hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
-    def add_side(self, role: Role, facts: SideFacts) -> None:
-        record = asdict(facts)
-        self.substitutions += [f"{role}: {text}" for text in record.pop("substitutions")]
-        self.sides[role] = SideRecord(**record)
+    def add_trial(self, trial: Trial, step: int) -> None:
+        self.pairs += trial.pairs(len(self.scenarios), step)
+        self.scenarios.append(trial.describe() | {"step": step})
+        compared, flipped = trial.routing_flips()
+        if compared:
+            so_far = (self.routing.compared, self.routing.flipped) if self.routing else (0, 0)
+            self.routing = RoutingFlips(
+                compared=so_far[0] + compared,
+                flipped=so_far[1] + flipped,
+                replayed=self.config.router_replay,
+            )
+
+    def differ(self, step: int) -> bool:
+        evidence = Evidence.from_pairs(pair for pair in self.pairs if pair.step == step)
+        return Comparison(evidence).tokens().differ
+
+    def add_side(self, role: Role, loads: list[list[SideFacts]]) -> None:
+        """Merge the facts of every rank, of every time that the side was loaded."""
+        every, ranks = [facts for load in loads for facts in load], loads[0]
+        calls: Counter[str] = Counter()
+        for facts in every:
+            calls.update(facts.kernel_calls)
+        notes = [text for facts in every for text in facts.substitutions]
+        if len(ranks) > 1 and ranks[0].collectives == "gloo":
+            why = "run on the CPU" if ranks[0].device == "cpu" else "share a GPU"
+            notes.append(f"{len(ranks)} ranks {why}, and use gloo instead of NCCL")
+        self.substitutions += [f"{role}: {text}" for text in notes]
+        self.sides[role] = SideRecord(
+            device="+".join(sorted({facts.device for facts in every})),
+            device_name=ranks[0].device_name,
+            versions=ranks[0].versions,
+            kernel_sources=ranks[0].kernel_sources,
+            kernel_calls=calls,
+            uncovered_reductions=sorted(
+                {it for facts in every for it in facts.uncovered_reductions}
+            ),
+            ranks=[f"{facts.location} ({facts.device_name})" for facts in ranks],
+            collectives=ranks[0].collectives,
+            settings=ranks[0].settings,
+        )
 
     def conclude(self, timings: dict[str, float]) -> tuple[Report, Evidence]:
         source = self.source
@@ -64,12 +120,15 @@ class Findings:
             error=self.error,
             scope=Scope(
                 device="+".join(sorted({side.device for side in self.sides.values()})) or None,
-                substitutions=self.substitutions,
+                substitutions=list(dict.fromkeys(self.substitutions)),
                 not_covered=self.not_covered,
                 weights_digest=self.digests.get("weights"),
             ),
             control=self.control,
             accuracy=self.accuracy,
+            routing=self.routing,
+            refits=self.refits,
+            divergence=self.divergence,
             sides=self.sides,
             config=self.config.model_dump(mode="json"),
             provenance=Provenance(

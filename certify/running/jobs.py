@@ -1,63 +1,71 @@
-"""Hand scenarios to the two sides, and check that what comes back is what was asked for."""
+"""Turn scenarios into jobs for the two sides, and their outcomes into pairs of results."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from certify.comparison.bits import Comparison, common_prefix
+from certify.config.schema import Role
 from certify.errors import Inconclusive
-from certify.protocol import Activity, Job, Outcome
+from certify.protocol import Job, Outcome
 from certify.report.evidence import Evidence, Pair
 from certify.report.schema import Control
-from certify.running.worker import Worker
+from certify.running.side import Merged, Side
 from certify.scenarios.expectations import DECODED, TEACHER_FORCED
 from certify.scenarios.scenario import Scenario
 
 # Where an engine cannot be forced, schedules must share this many sampled tokens of a request.
 MIN_COMMON_TOKENS = 8
-DTYPES = {"tokens": np.int64, "logprobs": np.float32, "processed": np.float32, "digests": np.int64}
-
-
-def run_job(worker: Worker, method: str, job: Job) -> Outcome:
-    outcome: Outcome = worker.call(method, job)
-    if len(outcome.completions) != len(job.requests):
-        raise Inconclusive(
-            f"{worker.name} answered {len(outcome.completions)} of {len(job.requests)} requests"
-        )
-    for request, completion in zip(job.requests, outcome.completions, strict=True):
-        for name, dtype in DTYPES.items():
-            values = getattr(completion, name)
-            if values.dtype != dtype or values.shape != (request.new_tokens,):
-                raise Inconclusive(
-                    f"{worker.name} returned {name} as {values.dtype}{list(values.shape)}, "
-                    f"not {np.dtype(dtype)}[{request.new_tokens}]"
-                )
-        if request.forced is not None and tuple(completion.tokens.tolist()) != request.forced:
-            raise Inconclusive(f"{worker.name} did not follow the tokens that it was given")
-    return outcome
 
 
 @dataclass(frozen=True)
 class Generated:
     scenario: Scenario
-    outcome: Outcome
+    job: Job
+    outcome: Merged
     unmet: list[str]
 
-    def scoring_job(self) -> Job:
-        scenario = self.scenario
+    def scoring_job(self, router_replay: bool) -> Job:
         requests = [
             replace(request, forced=tuple(completion.tokens.tolist()))
-            for request, completion in zip(scenario.requests, self.outcome.completions, strict=True)
+            for request, completion in zip(self.job.requests, self.outcome.completions, strict=True)
         ]
-        return Job(requests, scenario.sampling, scenario.scoring)
+        if router_replay and self.outcome.routing is None:
+            raise Inconclusive("generation reported no routing to replay")
+        replay = self.outcome.routing if router_replay else None
+        return Job(requests, self.scenario.sampling, self.scenario.scoring, replay=replay)
 
-    def describe(self, scoring: Activity) -> dict[str, Any]:
+
+@dataclass(frozen=True)
+class Trial:
+    """A scenario, with what each side was asked and what it answered."""
+
+    scenario: Scenario
+    generation_job: Job
+    generated: Merged
+    scoring_job: Job
+    scored: Merged
+    unmet: list[str]
+
+    def pairs(self, scenario: int, step: int) -> list[Pair]:
+        return list(_pair_up(self.scoring_job, self.generated, self.scored, scenario, step))
+
+    def routing_flips(self) -> tuple[int, int]:
+        """How many choices of experts both sides reported, and how many of those differ."""
+        if self.generated.routing is None or self.scored.routing is None:
+            return 0, 0
+        first, second = np.concatenate(self.generated.routing), np.concatenate(self.scored.routing)
+        known = (first[..., 0] >= 0) & (second[..., 0] >= 0)
+        return int(known.sum()), int((known & (first != second).any(-1)).sum())
+
+    def describe(self) -> dict[str, Any]:
         """The scenario's entry in the report, less what follows from the evidence."""
-        activities = {"generation": self.outcome.activity, "training": scoring}
+        outcomes: dict[Role, Outcome] = {"generation": self.generated, "training": self.scored}
         expectations = [DECODED, TEACHER_FORCED, *self.scenario.expectations]
-        unmet = [it.complaint for it in expectations if not it.holds(activities[it.role])]
-        observed = {role: _summary(activity) for role, activity in activities.items()}
+        unmet = [it.complaint for it in expectations if not it.holds(outcomes[it.role].activity)]
+        observed = {role: _summary(outcome) for role, outcome in outcomes.items()}
         return {"name": self.scenario.name, "observed": observed, "unmet": self.unmet + unmet}
 
 
@@ -68,44 +76,71 @@ class Generator:
         self.forcing = forcing
         self.sampled: dict[int, tuple[int, ...]] = {}
 
-    def generate(self, worker: Worker, scenario: Scenario) -> Generated:
+    def generate(self, side: Side, scenario: Scenario) -> Generated:
         requests = scenario.requests
         if self.forcing:
             requests = [replace(it, forced=self.sampled.get(it.id, it.forced)) for it in requests]
-        outcome = run_job(worker, "generate", Job(requests, scenario.sampling, scenario.generation))
+        job = Job(requests, scenario.sampling, scenario.generation)
+        outcome = run_scenario(side, "generate", job, scenario)
         unmet = []
         for request, completion in zip(requests, outcome.completions, strict=True):
             first = self.sampled.setdefault(request.id, tuple(completion.tokens.tolist()))
             shared = common_prefix(np.array(first), completion.tokens)
             if shared < min(MIN_COMMON_TOKENS, len(first)):
                 unmet.append(f"request {request.id} repeated only {shared} of its tokens")
-        return Generated(scenario, outcome, unmet)
+        return Generated(scenario, job, outcome, unmet)
 
 
-def pair_up(job: Job, first: Outcome, second: Outcome, scenario: int, step: int) -> list[Pair]:
-    return [
-        Pair(scenario, step, request.id, request.prompt, *completions)
-        for request, *completions in zip(
-            job.requests, first.completions, second.completions, strict=True
-        )
-    ]
+def run_scenario(side: Side, method: str, job: Job, scenario: Scenario) -> Merged:
+    if scenario.tied_routers:
+        side.call("tie_routers", True)
+    outcome = side.run(method, job)
+    if scenario.tied_routers:
+        side.call("tie_routers", False)
+    return outcome
 
 
-def run_control(worker: Worker, job: Job, clean: Outcome) -> Control:
-    """Score a job again with a difference planted, and compare it like any other result."""
-    planted = run_job(worker, "score", replace(job, control=True))
-    seen = Comparison(Evidence.from_pairs(pair_up(job, clean, planted, 0, 0))).tokens()
+def run_control(side: Side, trial: Trial) -> Control:
+    """Score a trial again with a difference planted, and compare it like any other result."""
+    job = replace(trial.scoring_job, control=True)
+    planted = run_scenario(side, "score", job, trial.scenario)
+    seen = Comparison(Evidence.from_pairs(_pair_up(job, trial.scored, planted, 0, 0))).tokens()
     return Control(
         compared=seen.compared, mismatched=seen.mismatched, rows_mismatched=seen.rows_mismatched
     )
 
 
-def _summary(activity: Activity) -> dict[str, Any]:
-    launches = activity.launches
-    return {
+def _pair_up(job: Job, first: Merged, second: Merged, scenario: int, step: int) -> Iterator[Pair]:
+    """A rank that disagrees with its side's first one adds a sequence of its own."""
+    pairs = [
+        Pair(scenario, step, request.id, request.prompt, *completions)
+        for request, *completions in zip(
+            job.requests, first.completions, second.completions, strict=True
+        )
+    ]
+    yield from pairs
+    yield from (replace(pairs[index], generation=other) for index, other in first.dissent)
+    yield from (replace(pairs[index], training=other) for index, other in second.dissent)
+
+
+def _summary(outcome: Outcome) -> dict[str, Any]:
+    launches = outcome.activity.launches
+    summary = {
         "forward_passes": len(launches),
         "decode_steps": sum(launch.decode for launch in launches),
+        "graph_replays": sum(launch.graph for launch in launches),
         "most_requests": max((launch.requests for launch in launches), default=0),
-        "most_rows": max((launch.rows for launch in launches), default=0),
-        **activity.events,
+        "row_counts": _ranges({launch.rows for launch in launches}),
+        **outcome.activity.events,
     }
+    if outcome.routing is not None:
+        experts = np.unique(np.concatenate(outcome.routing))
+        summary["experts_used"] = int((experts >= 0).sum())
+    return summary
+
+
+def _ranges(numbers: set[int]) -> str:
+    """Such as "1-320, 512"."""
+    starts = sorted(number for number in numbers if number - 1 not in numbers)
+    ends = sorted(number for number in numbers if number + 1 not in numbers)
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

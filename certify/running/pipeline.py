@@ -1,116 +1,169 @@
-"""The stages of a run: prepare, plan, generate, score."""
+"""The stages of a run: plan, generate, score, check, and then the same after each update."""
 
-import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from certify.config.schema import ROLES, Config, Role
-from certify.errors import UsageError
-from certify.inputs.model import resolve_model, tokenizer_digest, weights_digest
+from certify.config.schema import ROLES
+from certify.errors import Inconclusive, UsageError
+from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
-from certify.protocol import Capabilities, Setup
-from certify.report.provenance import allowed_environment
+from certify.report.divergence import Divergence
+from certify.report.provenance import input_digests
+from certify.report.schema import Refit
+from certify.running import rollouts
 from certify.running.baseline import Yardstick, tokenise
-from certify.running.display import Display
 from certify.running.findings import Findings
-from certify.running.jobs import Generated, Generator, pair_up, run_control, run_job
-from certify.running.support import check_capabilities, check_config
-from certify.running.worker import Worker
+from certify.running.jobs import Generator, Trial, run_control, run_scenario
+from certify.running.refit import Refitter
+from certify.running.sides import Sides
 from certify.scenarios.accuracy import PASSAGE, accuracy_job
-from certify.scenarios.scenario import Plan, Workload
+from certify.scenarios.scenario import Plan, Scenario, Workload
 from certify.scenarios.suites import SUITES
 
 
-class Pipeline:
-    """The workers start together but hold the model in turn, so one copy of it must fit."""
+class Stopped(Exception):
+    """The verdict is in, but the workers can do no more."""
 
-    def __init__(self, config: Config, logs: Path, display: Display) -> None:
-        self.config, self.logs, self.display = config, logs, display
-        self.findings = Findings(config, environment=allowed_environment(os.environ))
-        self.workers: dict[str, Worker] = {}
-        self.capabilities: dict[Role, Capabilities] = {}
+
+class Pipeline:
+    def __init__(self, sides: Sides, findings: Findings, folder: Path) -> None:
+        self.sides, self.findings, self.folder = sides, findings, folder
+        self.config, self.display = sides.config, sides.display
+        self.step = 0
+        self.trials: list[Trial] = []  # Those of the current weights.
+        self.explained = not self.config.explain or self.config.tolerance is not None
 
     def run(self) -> None:
         with self.display.stage("starting the engines"):
             workload = self._start()
         plan = SUITES[self.config.suite](workload)
         self.findings.not_covered |= plan.not_covered
+        steps = max(self.config.steps, plan.steps)
+        self.sides.together |= steps > 0
         yardstick = self._yardstick(workload) if self.config.accuracy else None
-        self.workers["reference"].close()
-        self._score(self._generate(plan), yardstick)
+        self.sides.stop("reference")
 
-    def close(self) -> None:
-        for worker in self.workers.values():
-            worker.close()
+        self._try(plan.scenarios)
+        self._check(yardstick)
+        try:
+            if steps:
+                self._train(workload, plan, steps)
+            self._take_stock()
+        except Stopped:
+            return
 
     def _start(self) -> Workload:
-        config, findings = self.config, self.findings
-        check_config(config)
+        config, findings, sides = self.config, self.findings, self.sides
         prompts = load_prompts(config.prompts)
-        model = resolve_model(config.model)
-        reference = self._spawn("reference", None, {})
-        reference.send("open", "certify.models", "reference", config, model)
+        findings.digests |= input_digests(config, prompts)
+        sides.start(reference=True)
+        findings.digests["weights"] = weights_digest(sides.model)
+        findings.digests["tokenizer"] = tokenizer_digest(sides.model)
         for role in ROLES:
-            side = config.side(role)
-            worker = self._spawn(role, side.python, side.environment)
-            worker.send("open", "certify.harnesses", side.engine, Setup(config, role, model))
-        findings.digests |= {"weights": weights_digest(model), "tokenizer": tokenizer_digest(model)}
-
-        reference.receive()
-        for role in ROLES:
-            can = self.workers[role].receive()
-            if not isinstance(can, Capabilities):
-                engine = config.side(role).engine
-                raise UsageError(f"{role}.engine={engine} is no certify.protocol.Harness.")
-            check_capabilities(config, role, can)
-            self.capabilities[role] = can
-            findings.editable_installs |= self.workers[role].call("editable_installs")
-        workload = tokenise(reference, config, prompts, self.capabilities)
-        findings.substitutions += reference.call("substitutions")
+            findings.editable_installs |= sides.open[role].ask("editable_installs")
+        reference = sides.open["reference"]
+        workload = tokenise(reference, config, prompts, sides.capabilities)
+        if config.router_replay and not workload.experts:
+            raise UsageError(
+                f"router_replay=true, but {config.model.name} has no experts. Unset it."
+            )
+        findings.substitutions += reference.ask("substitutions")
         findings.add_digest("prompts", workload.prompts)
+        self.generator = Generator(sides.capabilities["generation"].forcing)
         return workload
 
-    def _spawn(self, name: str, python: str | None, env: dict[str, str]) -> Worker:
-        timeout, progress = self.config.timeout, self.display.advance
-        self.workers[name] = Worker(name, self.logs, timeout, progress, python, env)
-        return self.workers[name]
-
     def _yardstick(self, workload: Workload) -> Yardstick:
-        reference = self.workers["reference"]
+        reference = self.sides.open["reference"]
         synthetic = self.config.model.weights == "synthetic"
-        job = accuracy_job(workload, None if synthetic else reference.call("encode_text", PASSAGE))
+        job = accuracy_job(workload, None if synthetic else reference.ask("encode_text", PASSAGE))
         with self.display.stage("computing the reference", 2 * job.tokens):
             return Yardstick.make(reference, self.config, job)
 
-    def _generate(self, plan: Plan) -> list[Generated]:
-        worker = self._load("generation")
-        generator = Generator(self.capabilities["generation"].forcing)
-        tokens = sum(it.new_tokens for scenario in plan.scenarios for it in scenario.requests)
+    def _try(self, scenarios: Sequence[Scenario]) -> None:
+        """Generate every scenario, and then score every one, so that the sides can take turns."""
+        sides = self.sides
+        tokens = sum(it.new_tokens for scenario in scenarios for it in scenario.requests)
+        generated = []
+        sides.use("generation")
         with self.display.stage("generating", tokens):
-            generated = [generator.generate(worker, scenario) for scenario in plan.scenarios]
-        self._finish("generation")
-        return generated
+            for scenario in scenarios:
+                if scenario.fresh_process:
+                    sides.stop("generation")
+                generated.append(self.generator.generate(sides.use("generation"), scenario))
+        sides.use("training")
+        with self.display.stage("scoring", tokens):
+            for each in generated:
+                if each.scenario.fresh_process:
+                    sides.stop("training")
+                job = each.scoring_job(self.config.router_replay)
+                scored = run_scenario(sides.use("training"), "score", job, each.scenario)
+                self._add(Trial(each.scenario, each.job, each.outcome, job, scored, each.unmet))
 
-    def _score(self, generated: list[Generated], yardstick: Yardstick | None) -> None:
-        worker, findings = self._load("training"), self.findings
-        jobs = [each.scoring_job() for each in generated]
-        with self.display.stage("scoring", sum(job.tokens for job in jobs)):
-            scored = [run_job(worker, "score", job) for job in jobs]
-        for index, (each, job, outcome) in enumerate(zip(generated, jobs, scored, strict=True)):
-            findings.pairs += pair_up(job, each.outcome, outcome, scenario=index, step=0)
-            findings.scenarios.append(each.describe(outcome.activity))
-        job, clean = min(zip(jobs, scored, strict=True), key=lambda done: done[0].tokens)
-        with self.display.stage("planting the control", job.tokens):
-            findings.control = run_control(worker, job, clean)
+    def _add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.findings.add_trial(trial, self.step)
+
+    def _check(self, yardstick: Yardstick | None) -> None:
+        scorer = self.sides.use("training")
+        smallest = min(
+            self.trials, key=lambda it: sum(len(r.sequence) for r in it.scoring_job.requests)
+        )
+        with self.display.stage("planting the control", smallest.scoring_job.tokens):
+            self.findings.control = run_control(scorer, smallest)
         if yardstick is not None:
             with self.display.stage("checking accuracy", yardstick.job.tokens):
-                findings.accuracy = yardstick.measure(worker)
-        self._finish("training")
+                self.findings.accuracy = yardstick.measure(scorer)
 
-    def _load(self, role: Role) -> Worker:
-        with self.display.stage(f"loading for {role}"):
-            self.workers[role].call("load")
-        return self.workers[role]
+    def _train(self, workload: Workload, plan: Plan, steps: int) -> None:
+        refitter = Refitter(self.sides)
+        self._add_refit(refitter.compare(step=0))
+        while self.step < steps:
+            self.display.prefix = f"step {self.step + 1} of {steps}: "
+            self._try([rollouts.rollouts(workload, self.config.grpo, self.step)])
+            sampled = self.trials[-1]
+            if plan.before_update:
+                self._try(plan.before_update)
+            self._take_stock()  # Localising needs the weights that failed.
+            self._update(sampled)
+            self.step, self.trials = self.step + 1, []
+            self.generator.sampled.clear()
+            with self.display.stage("refitting"):
+                self._add_refit(refitter.refit(self.step))
+            self._try(plan.after_update)
 
-    def _finish(self, role: Role) -> None:
-        self.findings.add_side(role, self.workers[role].call("facts"))
-        self.workers[role].close()
+    def _update(self, sampled: Trial) -> None:
+        """The update's own forward pass must agree with generation, as rescoring did."""
+        job, old = replace(sampled.scoring_job, schedule=rollouts.UPDATE), sampled.generated
+        advantages = rollouts.advantages(old.completions, self.config.grpo.group_size)
+        with self.display.stage("updating", job.tokens):
+            trained = self.sides.use("training").run("update", job, advantages, old.completions)
+        scenario = replace(
+            sampled.scenario, name="training-step", expectations=rollouts.UPDATE_EXPECTATIONS
+        )
+        self._add(replace(sampled, scenario=scenario, scoring_job=job, scored=trained))
+
+    def _add_refit(self, refit: Refit) -> None:
+        self.findings.refits.append(refit)
+        if refit.differing and self.findings.divergence is None:
+            tensor = refit.differing[0]
+            layer = next((int(part) for part in tensor.split(".") if part.isdecimal()), None)
+            self.findings.divergence = Divergence(layer=layer, operator="refit", tensor=tensor)
+            self.explained = True
+
+    def _take_stock(self) -> None:
+        """Note what has run so far, and localise the first failure."""
+        for role in ROLES:
+            self.findings.add_side(role, self.sides.facts(role))
+        if self.explained or not self.findings.differ(self.step):
+            return
+        from certify.localising import localise
+
+        self.explained = True
+        try:
+            with self.display.stage("localising"):
+                self.findings.divergence = localise(self.sides, self.trials, self.folder)
+        except (Inconclusive, UsageError) as error:
+            # The bits are known to differ, whatever became of the explanation.
+            self.findings.not_covered["explain"] = f"it ended the run at step {self.step}: {error}"
+            raise Stopped from None

@@ -1,32 +1,67 @@
 """Run a config to a signed folder, however the run ends."""
 
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
 from certify.config.schema import Config
-from certify.errors import Inconclusive
+from certify.errors import Inconclusive, UsageError
 from certify.report import EVIDENCE_FILE, LOGS_FOLDER, REPORT_FILE
-from certify.report.schema import Report
+from certify.report.schema import EXIT_CODES, Report
 from certify.running.display import Display
+from certify.running.findings import Findings
 from certify.running.folder import default_folder, publish, staging_folder
+from certify.running.launchers import JoinedLaunchers, Launch, Launchers, serve_as_agent
 from certify.running.pipeline import Pipeline
-from certify.running.signals import Interrupted, interruptible
+from certify.running.sides import Sides
+from certify.running.signals import Interrupted, Interruptions, interruptible
 from certify.signing.bundle import sign_folder
 from certify.signing.keys import signing_key
 
 
 def run_config(
-    config: Config, out: Path | None, key_file: Path | None, console: Console
+    config: Config,
+    out: Path | None,
+    key_file: Path | None,
+    console: Console,
+    notes: Sequence[str] = (),
 ) -> tuple[Report, Path]:
-    """Return the report and its folder. Bad input raises `UsageError`, and leaves no folder."""
-    start = time.monotonic()
-    key = signing_key(key_file)
-    target = out or default_folder(config.model.name)
-    display = Display(console)
-    with interruptible() as interruptions, staging_folder(target) as staging:
-        pipeline = Pipeline(config, staging / LOGS_FOLDER, display)
+    """Return the report and its folder. Bad input raises `UsageError`, and leaves no folder.
+
+    `notes` join the report's substitutions. Under torchrun or srun, every rank but the first
+    serves that one, and then exits with the run's code.
+    """
+    launch = Launch.find()
+    with interruptible() as interruptions:
+        if launch and launch.rank:
+            sys.exit(serve_as_agent(launch, config.timeout))
+        launchers = JoinedLaunchers(launch, config.timeout) if launch else Launchers()
+        exit_code = 3
+        try:
+            key = signing_key(key_file)
+            target = out or default_folder(config.model.name)
+            with staging_folder(target) as staging:
+                findings = Findings(config, substitutions=list(notes))
+                sides = Sides(config, staging / LOGS_FOLDER, Display(console), launchers)
+                report = _run(Pipeline(sides, findings, staging), interruptions)
+                sign_folder(staging, key)
+                folder = publish(staging, target)
+            exit_code = EXIT_CODES[report.verdict]
+            return report, folder
+        except UsageError:
+            exit_code = 2
+            raise
+        finally:
+            launchers.finish(exit_code)
+
+
+def _run(pipeline: Pipeline, interruptions: Interruptions) -> Report:
+    """Write the report and its evidence, once every worker is gone."""
+    start, display = time.monotonic(), pipeline.display
+    with pipeline.sides:
         try:
             with display.shown():
                 pipeline.run()
@@ -34,10 +69,8 @@ def run_config(
             pipeline.findings.error = str(error)
         finally:
             interruptions.hold()
-            pipeline.close()
-        timings = display.timings | {"total": time.monotonic() - start}
-        report, evidence = pipeline.findings.conclude(timings)
-        (staging / EVIDENCE_FILE).write_bytes(evidence.to_bytes())
-        (staging / REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
-        sign_folder(staging, key)
-        return report, publish(staging, target)
+    timings = display.timings | {"total": time.monotonic() - start}
+    report, evidence = pipeline.findings.conclude(timings)
+    (pipeline.folder / EVIDENCE_FILE).write_bytes(evidence.to_bytes())
+    (pipeline.folder / REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
+    return report

@@ -1,7 +1,7 @@
-"""A worker process: hold one object, and call its methods as the controller asks.
+"""A worker process: hold named objects, and call their methods as the controller asks.
 
-A request is (method, arguments). It is answered by any number of ("progress", tokens), and then
-by ("result", value), ("refused", message) or ("crashed", message).
+A request is (name, method, arguments). It is answered by any number of ("progress", tokens), and
+then by ("result", value), ("refused", message) or ("crashed", message).
 """
 
 import faulthandler
@@ -34,24 +34,27 @@ def find(group: str, name: str) -> Any:
 class Server:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.target: Any = None
+        self.targets: dict[str, Any] = {}
 
-    def open(self, group: str, name: str, *arguments: Any) -> Any:
-        self.target = find(group, name)(*arguments, self.progress)
-        return getattr(self.target, "capabilities", None)
+    def answer(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        if method == "open":
+            group, entry, *settings = arguments
+            self.targets[name] = find(group, entry)(*settings, self.progress)
+            return getattr(self.targets[name], "capabilities", None)
+        if method == "load_beside_training":
+            return self.targets[name].load(self.targets["training"])
+        if method == "editable_installs":
+            return editable_installs()
+        return getattr(self.targets[name], method)(*arguments)
 
     def progress(self, tokens: int) -> None:
         self.connection.send(("progress", tokens))
 
-    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        own: dict[str, Any] = {"open": self.open, "editable_installs": editable_installs}
-        return (own.get(method) or getattr(self.target, method))(*arguments)
-
     def serve(self) -> None:
         while True:
-            method, arguments = self.connection.recv()
+            request = self.connection.recv()
             try:
-                self.connection.send(("result", self.answer(method, arguments)))
+                self.connection.send(("result", self.answer(*request)))
             except UsageError as error:
                 self.connection.send(("refused", str(error)))
             except Exception as error:

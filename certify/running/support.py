@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from collections.abc import Sequence
+from operator import attrgetter
 
 from certify.config.schema import ROLES, Config, Layout, Role
 from certify.errors import UsageError
@@ -19,7 +20,10 @@ def check_config(config: Config) -> None:
             "precision.first_layers_bf16 and last_layers_bf16 exempt layers from a recipe, but "
             "precision.recipe is not set. Set it, or leave them at 0."
         )
+    if config.placement == "colocated":
+        _check_colocated(config)
     for role in ROLES:
+        _check_layout(role, config.side(role).layout)
         if python := config.side(role).python:
             _check_interpreter(f"{role}.python={python}", python)
 
@@ -42,6 +46,34 @@ def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
         _require("router_replay", config.router_replay, [False], engine)
     if not can.updates:
         _require("steps", config.steps, [0], engine)
+
+
+def _check_layout(role: Role, layout: Layout) -> None:
+    if layout.dp and (layout.tp * layout.dp) % (layout.ep * layout.etp):
+        raise UsageError(
+            f"{role}.layout has tp × dp = {layout.tp * layout.dp} ranks in a stage, which "
+            f"ep × etp = {layout.ep * layout.etp} does not divide. Set dp to null."
+        )
+
+
+def _check_colocated(config: Config) -> None:
+    """Colocated sides share their processes, and so whatever belongs to a process."""
+    keys = {
+        "engine": "engine",
+        "stack": "stack",
+        "python": "python",
+        "kernels": "kernels",
+        "options.env": "environment",
+        "layout's number of ranks": "layout.ranks",
+    }
+    for key, attribute in keys.items():
+        generation, training = (attrgetter(attribute)(config.side(role)) for role in ROLES)
+        if generation != training:
+            raise UsageError(
+                f"generation.{key} ({generation}) would be ignored: with placement=colocated, "
+                f"generation runs in training's processes, where it is {training}. Make them "
+                "equal, or use placement=dedicated."
+            )
 
 
 def _require(key: str, value: object, valid: Sequence[object], by: str) -> None:

@@ -32,6 +32,7 @@ class Scenario:
 class Plan:
     scenarios: list[Scenario] = field(default_factory=list)
     not_covered: dict[str, str] = field(default_factory=dict)
+    before_update: list[Scenario] = field(default_factory=list)  # Run last before each update.
     after_update: list[Scenario] = field(default_factory=list)  # Run after each refit.
     steps: int = 0  # The suite needs at least this many updates.
 
@@ -45,3 +46,4 @@ class Workload:
     vocabulary: int
     context: int
     capabilities: dict[Role, Capabilities]
+    experts: int = 0  # In each MoE layer.

@@ -30,9 +30,11 @@ class Reference:
         self.architecture = read_architecture(model)
         self.tokenizer = _load_tokenizer(model)
 
-    def limits(self) -> tuple[int, int]:
-        """The size of the vocabulary, and the longest sequence."""
-        return self.architecture.vocab_size, self.architecture.max_position_embeddings
+    def limits(self) -> tuple[int, int, int]:
+        """The size of the vocabulary, the longest sequence, and the number of experts."""
+        config = self.architecture
+        experts = getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
+        return config.vocab_size, config.max_position_embeddings, experts
 
     def substitutions(self) -> list[str]:
         if self.tokenizer is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "certify"]
-STOCK = ["generation.stack=stock", "training.stack=stock"]
+STOCK = ["generation.stack=stock", "training.stack=stock", "explain=false"]
 
 
 def environment(**variables):

@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 from certify.errors import Inconclusive
-from certify.running.worker import Worker
+from certify.running.launchers import Launchers
+from certify.running.process import Command
+from certify.running.worker import gather
 from tests.end_to_end.command import COMMAND, certify, environment, run
 
 TINY = ["model.name=tiny-dense", "accuracy=false"]
@@ -54,13 +56,12 @@ def test_a_worker_that_dies_is_inconclusive(tmp_path, name, reason):
 
 def test_a_worker_that_hangs_times_out_with_its_stack_in_the_log(tmp_path):
     variables = environment(PIDS=str(tmp_path / "pids"))
-    worker = Worker("generation", tmp_path, 300, lambda tokens: None, None, variables)
-    worker.send("open", "", "tests.end_to_end.mishaps:hangs")
+    worker = Launchers().start(0, Command("generation", environment=variables), tmp_path)
+    worker.send("generation", "open", "", "tests.end_to_end.mishaps:hangs")
     wait_until((tmp_path / "pids").exists)
-    worker.timeout = 0.5
     with pytest.raises(Inconclusive, match=r"no progress for 0\.5 s"):
-        worker.receive()
-    wait_until(lambda: "in hangs" in worker.log.read_text())
+        gather([worker], 0.5, lambda tokens: None)
+    wait_until(lambda: "in hangs" in (tmp_path / "generation.log").read_text())
     worker.close()
     assert_gone(tmp_path / "pids")
 

@@ -1,0 +1,72 @@
+"""One worker's operating-system process, on this node."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+# Code under test never sees the key, and an engine never mistakes the launcher's ranks for its own.
+WITHHELD = ("CERTIFY_SIGNING_KEY", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+# OpenMP's long default spin makes a run ten times slower when other jobs share its cores.
+DEFAULTS = {"PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "3000"}
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    python: str | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, str] = field(default_factory=dict)  # Yield to the node's own variables.
+    neighbours: int = 1  # The ranks that share this launcher's cores, itself included.
+
+
+class Process:
+    def __init__(self, command: Command, connection: Connection, log: Path) -> None:
+        """Start a worker that serves `connection`, which is closed on this side."""
+        variables = DEFAULTS | dict(command.defaults)
+        if command.neighbours > 1:
+            cores = len(psutil.Process().cpu_affinity())
+            variables["OMP_NUM_THREADS"] = str(max(1, cores // command.neighbours))
+        variables |= {
+            key: value for key, value in os.environ.items() if not key.startswith(WITHHELD)
+        }
+        python, descriptor = command.python or sys.executable, connection.fileno()
+        with connection, log.open("ab") as output:
+            self._popen = subprocess.Popen(
+                [python, "-Pm", "certify.running.serve", str(descriptor)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=variables | dict(command.environment),
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
+
+    def exit_code(self, patience: float = 0) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            return self._popen.wait(patience)
+        return None
+
+    def log_stack(self) -> None:
+        self._popen.send_signal(signal.SIGUSR1)
+        time.sleep(0.2)
+
+    def kill(self) -> None:
+        """Kill the worker and everything that it started. It holds nothing worth saving."""
+        family = []
+        with suppress(psutil.Error):
+            family = psutil.Process(self._popen.pid).children(recursive=True)
+        with suppress(ProcessLookupError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        self._popen.communicate()

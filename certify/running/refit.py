@@ -1,0 +1,76 @@
+"""Send new weights to generation, and compare every tensor on every rank of both sides."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from certify.protocol import Rank, Transfer
+from certify.report.schema import Refit
+from certify.running.side import Side
+from certify.running.sides import Sides
+
+Digest = tuple[str, tuple[int, ...], int]  # The dtype, shape and hash.
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """For each tensor of one side, the ranks that hold it and what each of them reads."""
+
+    tensors: dict[str, dict[int, Digest]]
+
+    @classmethod
+    def read(cls, side: Side) -> "Holdings":
+        tensors: dict[str, dict[int, Digest]] = defaultdict(dict)
+        for rank, digests in enumerate(side.call("weight_digests")):
+            for name, digest in digests.items():
+                tensors[name][rank] = digest
+        return cls(dict(tensors))
+
+    def versions(self, name: str) -> set[Digest | None]:
+        return set(self.tensors[name].values()) if name in self.tensors else {None}
+
+
+class Refitter:
+    def __init__(self, sides: Sides) -> None:
+        self.sides = sides
+        self.trainer, self.generator = sides.use("training"), sides.use("generation")
+        self.shared = sides.colocated and all(self.generator.call("shares_model"))
+        self.trained = Holdings.read(self.trainer)
+        self.served = self._read_generation()
+
+    def compare(self, step: int, moved: int = 0) -> Refit:
+        names = sorted(self.trained.tensors.keys() | self.served.tensors.keys())
+        differing = [
+            name
+            for name in names
+            if len(self.trained.versions(name) | self.served.versions(name)) > 1
+        ]
+        return Refit(
+            step=step, tensors=len(names), moved=moved, differing=differing, shared=self.shared
+        )
+
+    def refit(self, step: int) -> Refit:
+        before, self.trained = self.trained, Holdings.read(self.trainer)
+        moved = sum(before.versions(name) != self.trained.versions(name) for name in before.tensors)
+        self._transfer()
+        self.served = self._read_generation()
+        return self.compare(step, moved)
+
+    def _read_generation(self) -> Holdings:
+        return self.trained if self.shared else Holdings.read(self.generator)
+
+    def _transfer(self) -> None:
+        """Dedicated generation's ranks follow training's in the bridge. Colocated ones are them."""
+        senders = [] if self.sides.colocated else self.trainer.workers
+        common = [] if self.shared else self.trained.tensors.keys() & self.served.tensors.keys()
+        transfers = []
+        for name in sorted(common):
+            holders = self.trained.tensors[name]
+            dtype, shape, _ = holders[min(holders)]
+            writers = tuple(len(senders) + rank for rank in self.served.tensors[name])
+            transfers.append(Transfer(name, dtype, shape, tuple(holders), writers))
+        workers = senders + self.generator.workers
+        for index, worker in enumerate(workers):
+            bridge = Rank(index, len(workers), store=self.sides.launchers.store, group="bridge")
+            role = "training" if index < len(senders) else "generation"
+            worker.send(role, "refit", transfers, bridge)
+        self.trainer.gather(workers)

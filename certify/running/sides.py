@@ -1,0 +1,159 @@
+"""Start, load and stop a run's workers."""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import Self
+
+from certify.config.schema import ROLES, Config, Role
+from certify.errors import UsageError
+from certify.inputs.model import resolve_model
+from certify.protocol import Capabilities, Model, Rank, Setup, SideFacts
+from certify.running.display import Display
+from certify.running.launchers import Launchers
+from certify.running.process import Command
+from certify.running.side import Side
+from certify.running.support import check_capabilities, check_config
+from certify.running.worker import Worker
+
+# Up to this many parameters, both sides stay loaded. Larger models take turns where they can.
+SMALL_MODEL = 2_000_000_000
+
+
+class Sides:
+    def __init__(
+        self, config: Config, logs: Path, display: Display, launchers: Launchers | None = None
+    ) -> None:
+        self.config, self.logs, self.display = config, logs, display
+        self.launchers = launchers or Launchers()
+        self.colocated = config.placement == "colocated"
+        self.together = self.colocated or config.steps > 0
+        self.capabilities: dict[Role, Capabilities] = {}
+        self.open: dict[str, Side] = {}
+        self._stopped: dict[str, list[list[SideFacts]]] = defaultdict(list)
+        self._groups = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for side in self.open.values():
+            side.close()
+
+    def start(self, reference: bool = False) -> None:
+        """Open the engines side by side, and refuse what they cannot do. Nothing is loaded."""
+        check_config(self.config)
+        self.model: Model = resolve_model(self.config.model)
+        self.together |= _parameters(self.model) <= SMALL_MODEL
+        if reference:
+            side = self._side("reference", [self._spawn(0, Command("reference"))])
+            side.send("open", "certify.models", "reference", self.config, self.model)
+        self._open(list(ROLES))
+        if reference:
+            side.gather()
+
+    def use(self, role: Role) -> Side:
+        """The side, loaded. If only one copy of the model fits, the other side is stopped."""
+        other: Role = "training" if role == "generation" else "generation"
+        if not self.together and other in self.open and self.open[other].loaded:
+            self.stop(other)
+        if role not in self.open:
+            self._open(list(ROLES) if self.colocated else [role])
+        side = self.open[role]
+        if not side.loaded:
+            beside = self.colocated and role == "generation"
+            if beside:
+                self.use("training")
+            with self.display.stage(f"loading for {role}"):
+                side.call("load_beside_training" if beside else "load")
+            side.loaded = True
+        return side
+
+    def stop(self, name: str) -> None:
+        """End a side's processes, keeping their facts. Colocated sides end together."""
+        names = ROLES if self.colocated and name in ROLES else [name]
+        sides = [self.open[name] for name in names if name in self.open]
+        for side in sides:
+            if side.loaded:
+                self._stopped[side.name].append(side.call("facts"))
+        for side in sides:
+            self.open.pop(side.name).close()
+
+    def facts(self, role: Role) -> list[list[SideFacts]]:
+        """Each rank's facts, for each time that the side was loaded."""
+        side = self.open.get(role)
+        return self._stopped[role] + ([side.call("facts")] if side and side.loaded else [])
+
+    def _open(self, roles: list[Role]) -> None:
+        """Each side's first rank checks the settings before its other ranks start."""
+        roles = roles[::-1]  # Colocated generation moves into training's workers.
+        group = next(self._groups)
+        for role in roles:
+            self._add_rank(self._side(role, []), role, group)
+        for role in roles[::-1] if not self.colocated else roles:
+            (can,) = self.open[role].gather()
+            if not isinstance(can, Capabilities):
+                engine = self.config.side(role).engine
+                raise UsageError(f"{role}.engine={engine} is no certify.protocol.Harness.")
+            check_capabilities(self.config, role, can)
+            self.capabilities[role] = can
+        for role in roles:
+            for _ in range(1, self.config.side(role).layout.ranks):
+                self._add_rank(self.open[role], role, group)
+        for role in roles:
+            self.open[role].gather(self.open[role].workers[1:])
+
+    def _add_rank(self, side: Side, role: Role, group: int) -> None:
+        settings, index = self.config.side(role), len(side.workers)
+        count, host = settings.layout.ranks, "training" if self.colocated else role
+        launcher, slot, neighbours = self._place(host, index)
+        if host != role:
+            worker = self.open[host].workers[index]
+        else:
+            name = "colocated" if self.colocated else role
+            name += f"-rank{index}" if count > 1 else ""
+            defaults = self.launchers.defaults
+            command = Command(name, settings.python, settings.environment, defaults, neighbours)
+            worker = self._spawn(launcher, command)
+        side.workers.append(worker)
+        rank = Rank(index, count, slot, self.launchers.store, f"{host}-{group}")
+        setup = Setup(self.config, role, self.model, rank)
+        worker.send(role, "open", "certify.harnesses", settings.engine, setup)
+
+    def _place(self, role: str, index: int) -> tuple[int, int, int]:
+        """A rank's launcher, its GPU slot there, and how many ranks that launcher starts."""
+        local_ranks = self.launchers.local_ranks
+        ranks = {name: self.config.side(name).layout.ranks for name in ROLES}
+        each = {name: -(-count // len(local_ranks)) for name, count in ranks.items()}
+        own = each["training" if role == "training" else "generation"]
+        launcher, slot = divmod(index, own)
+        if role == "generation" and self.together:
+            # Past training's launchers, or if there are no more, past its GPUs.
+            wrapped, launcher = divmod(
+                launcher + -(-ranks["training"] // each["training"]), len(local_ranks)
+            )
+            slot += wrapped * each["training"] * (max(local_ranks) + 1)
+        return launcher, slot + local_ranks[launcher] * own, own
+
+    def _side(self, name: str, workers: list[Worker]) -> Side:
+        self.open[name] = Side(name, workers, self.config.timeout, self.display.advance)
+        return self.open[name]
+
+    def _spawn(self, launcher: int, command: Command) -> Worker:
+        return self.launchers.start(launcher, command, self.logs)
+
+
+def _parameters(model: Model) -> int:
+    """A rough count, on the high side."""
+
+    def size(*keys: str) -> int:
+        return next(
+            (model.config[key] for key in keys if isinstance(model.config.get(key), int)), 1
+        )
+
+    hidden, experts = (
+        size("hidden_size"),
+        size("num_experts", "num_local_experts", "n_routed_experts"),
+    )
+    layer = 6 * hidden + 3 * experts * size("moe_intermediate_size", "intermediate_size")
+    return hidden * (size("num_hidden_layers") * layer + 2 * size("vocab_size"))
