@@ -80,8 +80,9 @@ def _doubts(report: Report) -> Iterator[str]:
     for scenario in report.scenarios:
         if not scenario.tokens.compared:
             yield f"scenario {scenario.name} compared no token"
-        for expectation in scenario.unmet:
-            yield f"scenario {scenario.name} did not happen: {expectation}"
+        # A dump's scenarios are its steps, and `unmet` names what in them cannot be compared.
+        lead = f"scenario {scenario.name} did not happen" if report.kind == "run" else scenario.name
+        yield from (f"{lead}: {expectation}" for expectation in scenario.unmet)
     if report.kind == "run":
         yield from _unproven_checks(report)
         yield from _unproven_kernels(report)

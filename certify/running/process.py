@@ -1,6 +1,7 @@
 """One worker's operating-system process, on this node."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 import psutil
 
 # Code under test never sees the key, and an engine never mistakes the launcher's ranks for its own.
-WITHHELD = ("CERTIFY_SIGNING_KEY", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+WITHHELD = re.compile(r"CERTIFY_SIGNING_KEY|TORCHELASTIC_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
 # OpenMP's long default spin makes a run ten times slower when other jobs share its cores.
 DEFAULTS = {"PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "3000"}
 
@@ -36,7 +37,7 @@ class Process:
             cores = len(psutil.Process().cpu_affinity())
             variables["OMP_NUM_THREADS"] = str(max(1, cores // command.neighbours))
         variables |= {
-            key: value for key, value in os.environ.items() if not key.startswith(WITHHELD)
+            key: value for key, value in os.environ.items() if not WITHHELD.fullmatch(key)
         }
         python, descriptor = command.python or sys.executable, connection.fileno()
         with connection, log.open("ab") as output:
