@@ -39,8 +39,8 @@ def run(
 
     from certify.config.load import load_config
     from certify.report.schema import EXIT_CODES
-    from certify.report.text import print_verdict
     from certify.running.run import run_config
+    from certify.views.text import print_verdict
 
     config = load_config(*split_arguments(arguments))
     report, folder = run_config(config, out, key, Console(stderr=True))

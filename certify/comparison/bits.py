@@ -45,14 +45,14 @@ class Comparison:
         }
         self.flags = {name: flag & evidence.mask for name, flag in flags.items()}
         self.bad = np.logical_or.reduce(list(self.flags.values()))
+        self._counts = {
+            name: evidence.count(flag)
+            for name, flag in (self.flags | {"compared": evidence.mask}).items()
+        }
 
     def tokens(self, scenario: int | None = None) -> Tokens:
-        evidence = self.evidence
-        chosen = evidence.mask
-        if scenario is not None:
-            chosen = chosen & np.repeat(evidence.scenario == scenario, np.diff(evidence.offsets))
-        counts = {name: int(np.count_nonzero(flag & chosen)) for name, flag in self.flags.items()}
-        return Tokens(compared=int(np.count_nonzero(chosen)), **counts)
+        chosen = slice(None) if scenario is None else self.evidence.scenario == scenario
+        return Tokens(**{name: int(count[chosen].sum()) for name, count in self._counts.items()})
 
     def first_bad_tokens(self, scenario: int) -> list[BadToken]:
         evidence = self.evidence

@@ -1,5 +1,7 @@
 """How far apart the two sides are. Metrics describe a failure: they never decide equality."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,27 +20,64 @@ def ulp_distance(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDA
     return np.abs(ordered(first) - ordered(second))
 
 
+@dataclass(frozen=True)
+class Sums:
+    """What the metrics need of some tokens. Those of two sets of tokens add up."""
+
+    count: int = 0
+    totals: dict[str, float] = field(default_factory=dict)
+    max_abs_diff: float = 0.0  # NaN or infinite, if any value was.
+    max_ulp: int = 0
+
+    @classmethod
+    def of(cls, evidence: Evidence) -> "Sums":
+        generation = evidence.generation_logprobs[evidence.mask]
+        training = evidence.training_logprobs[evidence.mask]
+        if not len(generation):
+            return cls()
+        with np.errstate(all="ignore"):
+            d = training.astype(np.float64) - generation.astype(np.float64)
+            # The log of the mean of both probabilities, less the generation logprob.
+            middle = np.log1p(np.expm1(d) / 2)
+            totals = {
+                "gen_kl_error": _k3(d).sum(),
+                "policy_kl_error": _k3(-d).sum(),
+                "token_mult_prob_error": np.exp(np.abs(d)).sum(),
+                "sampling_importance_ratio": np.exp(d).sum(),
+                "js_divergence_error": ((_k3(d - middle) + _k3(-middle)) / 2).sum(),
+                "mean_abs_diff": np.abs(d).sum(),
+            }
+        return cls(
+            len(d),
+            {name: float(total) for name, total in totals.items()},
+            float(np.abs(d).max()),
+            int(ulp_distance(generation, training).max()),
+        )
+
+    def __add__(self, other: "Sums") -> "Sums":
+        if not (self.count and other.count):
+            return self if self.count else other
+        return Sums(
+            self.count + other.count,
+            {name: total + other.totals[name] for name, total in self.totals.items()},
+            float(np.maximum(self.max_abs_diff, other.max_abs_diff)),
+            max(self.max_ulp, other.max_ulp),
+        )
+
+    def metrics(self) -> Metrics:
+        if not self.count:
+            return Metrics.model_validate(dict.fromkeys(Metrics.model_fields))
+        largest = finite_or_none(self.max_abs_diff)
+        return Metrics(
+            max_abs_diff=largest,
+            max_ulp=None if largest is None else self.max_ulp,
+            **{name: finite_or_none(total / self.count) for name, total in self.totals.items()},
+        )
+
+
 def measure(evidence: Evidence) -> Metrics:
-    generation = evidence.generation_logprobs[evidence.mask]
-    training = evidence.training_logprobs[evidence.mask]
-    if not len(generation):
-        return Metrics.model_validate(dict.fromkeys(Metrics.model_fields))
+    return Sums.of(evidence).metrics()
 
-    def k3(x: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.expm1(x) - x
 
-    with np.errstate(all="ignore"):
-        d = training.astype(np.float64) - generation.astype(np.float64)
-        # The log of the mean of both probabilities, less the generation logprob.
-        middle = np.log1p(np.expm1(d) / 2)
-        values = {
-            "gen_kl_error": k3(d).mean(),
-            "policy_kl_error": k3(-d).mean(),
-            "token_mult_prob_error": np.exp(np.abs(d)).mean(),
-            "sampling_importance_ratio": np.exp(d).mean(),
-            "js_divergence_error": ((k3(d - middle) + k3(-middle)) / 2).mean(),
-            "mean_abs_diff": np.abs(d).mean(),
-            "max_abs_diff": np.abs(d).max(),
-        }
-    max_ulp = int(ulp_distance(generation, training).max()) if np.isfinite(d).all() else None
-    return Metrics(max_ulp=max_ulp, **{name: finite_or_none(v) for name, v in values.items()})
+def _k3(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.expm1(x) - x

@@ -2,6 +2,9 @@
 
 import codecs
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 
 from certify.errors import UsageError
@@ -16,11 +19,12 @@ _MARKS = {
 }
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """The content of a file or a pipe, of at most `limit` bytes."""
+@contextmanager
+def opened(path: Path) -> Iterator[BufferedReader]:
+    """A file or a pipe. Failing to open or read it is a `UsageError`."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            yield file
     except FileNotFoundError:
         hint = "Check the path." if path.is_absolute() else f"Paths start from {Path.cwd()}."
         raise UsageError(f"{path} does not exist. {hint}") from None
@@ -28,6 +32,12 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise UsageError(f"{path} is a folder. Name a file.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """The content of a file or a pipe, of at most `limit` bytes."""
+    with opened(path) as file:
+        data = file.read(limit + 1)
     if len(data) > limit:
         raise UsageError(f"{path} is over the limit of {limit // MIB} MiB. Use a smaller file.")
     return data
@@ -52,6 +62,19 @@ def read_text(path: Path, limit: int) -> str:
     if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
         raise UsageError(f"{path} is wrapped in a Markdown code fence. Remove both ``` lines.")
     return text
+
+
+def stream_lines(file: BufferedReader, limit: int) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, and its number. Bytes that are not text become U+FFFD."""
+    with TextIOWrapper(file, _encoding(file.peek()), errors="replace") as text:
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            if len(line) > limit:
+                raise UsageError(
+                    f"{file.name}, line {number} is over the limit of {limit // MIB} MiB. "
+                    "Write one record a line."
+                )
+            if line := line.strip("\ufeff\x1a \t\n"):
+                yield number, line
 
 
 def _encoding(data: bytes) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -112,3 +113,11 @@ class Evidence:
 
     def span(self, sequence: int) -> slice:
         return slice(int(self.offsets[sequence]), int(self.offsets[sequence + 1]))
+
+    def count(self, flags: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """How many tokens of each sequence are flagged."""
+        return np.diff(np.searchsorted(np.flatnonzero(flags), self.offsets))
+
+    def spread(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Each sequence's value, for each of its tokens."""
+        return np.repeat(values, np.diff(self.offsets))

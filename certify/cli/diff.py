@@ -1,0 +1,40 @@
+"""`certify diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from certify.cli.common import JsonOption, KeyOption, print_json
+
+
+def diff(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE [FILE ...]",
+            help="Dumps of NeMo RL or slime, evidence files, or folders of them.",
+            show_default=False,
+        ),
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write a signed report to this folder.")
+    ] = None,
+    key: KeyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare the bits of the logprobs that a training run recorded."""
+    from rich.console import Console
+
+    from certify.dumps.diff import diff_batches
+    from certify.dumps.files import read_dumps
+    from certify.dumps.page import diff_page
+    from certify.report.schema import EXIT_CODES
+    from certify.views.text import print_page
+
+    result = diff_batches(read_dumps(files), out, key)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        print_page(diff_page(result), Console())
+    raise typer.Exit(EXIT_CODES[result.verdict])

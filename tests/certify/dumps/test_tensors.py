@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from certify import UsageError, compare_logprobs
+from certify.signing.keys import create_key
+from tests.certify.dumps.writers import flip
+from tests.certify.samples import certify
+
+
+@pytest.fixture
+def logprobs():
+    return -torch.rand(4, 8, generator=torch.Generator().manual_seed(0))
+
+
+def test_one_bit_counts_only_inside_the_mask(logprobs):
+    training, mask = logprobs.clone(), torch.ones(4, 8, dtype=torch.int64)
+    flip(training.numpy(), (2, 5))
+    result = compare_logprobs(logprobs, training.requires_grad_(), mask, step=12)
+    assert not result
+    assert (result.verdict, result.tokens.mismatched, result.first_bad_step) == ("FAILED", 1, 12)
+    assert (result.worst_sequences[0].place, result.worst_sequences[0].position) == ("sample 2", 5)
+    mask[2, 5] = 0
+    result = compare_logprobs(logprobs, training, mask)
+    assert result
+    assert result.tokens.compared == 31
+
+
+def test_ragged_lists_vectors_and_narrow_floats(logprobs):
+    assert compare_logprobs([[-0.5], [-1.0, -2.0]], [np.float16([-0.5]), -torch.arange(1.0, 3)])
+    assert compare_logprobs(logprobs[0], logprobs[0].tolist()).tokens.compared == 8
+    assert compare_logprobs(logprobs.bfloat16(), logprobs.bfloat16().float())
+    assert compare_logprobs(logprobs.bfloat16(), logprobs).verdict == "FAILED"
+
+
+def test_an_empty_comparison_never_passes(logprobs):
+    array, rows = logprobs.numpy(), logprobs.tolist()
+    for sides in (logprobs, logprobs.detach()), (array, array[:]), (rows, rows):
+        assert "one tensor for both sides" in compare_logprobs(*sides).reasons[0]
+    assert compare_logprobs(logprobs, logprobs.clone(), logprobs > 0).verdict == "INCONCLUSIVE"
+    assert compare_logprobs([], []).verdict == "INCONCLUSIVE"
+
+
+def test_bad_input_is_named(logprobs):
+    for training, cause in [
+        (logprobs[:3], "generation has 4, training has 3"),
+        (logprobs[:, 1:], "sample 0: generation has 8, training has 7"),
+        (logprobs.long(), r"training\[0\] is int64"),
+        (logprobs[..., None], "not a vector"),
+        (None, "training is None"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            compare_logprobs(logprobs, training)
+
+
+def test_it_writes_a_report_that_verifies(tmp_path, capsys, logprobs):
+    key, out = tmp_path / "key", tmp_path / "step-3"
+    create_key(key)
+    tokens = torch.arange(32).view(4, 8)
+    result = compare_logprobs(logprobs, logprobs.clone(), token_ids=tokens, out=out, key=key)
+    assert result.folder == str(out)
+    trust = ["--trust", f"{key}.pub", "--require", "kind=dump"]
+    assert certify(capsys, "verify", out, *trust)[0] == 0
