@@ -1,0 +1,246 @@
+"""What we rely on inside vLLM beyond its plugin interfaces, each checked before it is used.
+
+Importing this module does not import vLLM, which reads its environment when it is imported.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from certify.protocol import UsageError
+
+CURRENT = "0.35.0"
+OLDER = "0.26.0"  # With its own kernels, on a GPU.
+# A class in a module's ancestry, the kind of module that it makes, and the attributes that we read.
+MODULE_KINDS = {
+    "RowParallelLinear": ("row_parallel_linear", ("weight", "bias", "tp_size", "return_bias")),
+    "LinearBase": ("linear", ("weight", "bias", "return_bias")),
+    "ParallelLMHead": ("head", ("weight", "quant_method")),
+    "RMSNorm": ("rms_norm", ("weight", "variance_epsilon")),
+    "SiluAndMul": ("swiglu", ()),
+    "Attention": ("attention", ("impl",)),
+    "Qwen3MoeSparseMoeBlock": ("mixture", ("gate", "experts")),
+    "GraniteMoeMoE": ("mixture", ("gate", "experts")),
+}
+
+
+def version() -> str:
+    try:
+        return metadata.version("vllm").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        raise UsageError(
+            f"vLLM is not installed for {sys.executable}. Run pip install vllm=={CURRENT}, or set "
+            "generation.python to an interpreter that has it."
+        ) from None
+
+
+def check_version(purpose: str, *supported: str) -> None:
+    if version() not in supported:
+        raise UsageError(
+            f"vLLM is {version()}, but {purpose} needs {' or '.join(supported)}. "
+            f"Run pip install vllm=={CURRENT}."
+        )
+
+
+def check_model_runner(config: Any) -> None:
+    if not getattr(config, "use_v2_model_runner", True):
+        raise UsageError(
+            f"vLLM {version()} would use its first model runner here, which certify cannot step. "
+            "Set generation.options.env.VLLM_USE_V2_MODEL_RUNNER=1."
+        )
+
+
+def require(owner: Any, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            where = getattr(owner, "__name__", type(owner).__name__)
+            raise UsageError(
+                f"vLLM {version()} has no {name} in {where}, which certify relies on. "
+                f"Install the official wheel of {CURRENT}."
+            )
+
+
+def replace(owner: Any, name: str, value: Any) -> None:
+    require(owner, name)
+    setattr(owner, name, value)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Send calls to `wrapper`, with the original function as their first argument."""
+    require(owner, name)
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *args, **more: wrapper(original, *args, **more)))
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    require(owner, name)
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def module_kind(module: torch.nn.Module) -> str | None:
+    ancestry = {base.__name__ for base in type(module).__mro__}
+    for name, (kind, attributes) in MODULE_KINDS.items():
+        if name in ancestry:
+            require(module, *attributes)
+            return kind
+    return None
+
+
+def routed_experts(block: Any) -> Any:
+    """The owner of a mixture's `w13_weight`, `w2_weight` and `expert_map`."""
+    require(block.experts, "routed_experts", "router")
+    require(block.experts.routed_experts, "w13_weight", "w2_weight", "expert_map")
+    return block.experts.routed_experts
+
+
+def local_experts(block: Any) -> list[int]:
+    """The ids of the experts on this rank, in the order of its weights."""
+    experts = routed_experts(block)
+    if experts.expert_map is None:
+        return list(range(len(experts.w2_weight)))
+    return (experts.expert_map[: len(block.gate.weight)] >= 0).nonzero()[:, 0].tolist()
+
+
+def backends(network: Any) -> dict[str, str]:
+    """The implementations that vLLM chose for a model."""
+    found = {"model_class": type(network).__name__}
+    for module in network.modules():
+        kind = module_kind(module)
+        if kind == "attention":
+            found["attention_backend"] = module.attn_backend.__name__
+        elif kind == "mixture":
+            method = routed_experts(module).quant_method
+            require(method, "unquantized_backend")
+            found["moe_backend"] = method.unquantized_backend.name
+    return found
+
+
+def after_loading(action: Callable[[Any], None]) -> None:
+    """Call `action` with each worker's model runner, between loading and the first pass."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def init_device(original: Any, wrapper: Any) -> None:
+        original(wrapper)
+        runner = wrapper.worker.model_runner
+
+        def load_model(load: Any, *args: Any, **kwargs: Any) -> None:
+            load(*args, **kwargs)
+            action(runner)
+
+        wrap(runner, "load_model", load_model)
+
+    wrap(WorkerWrapperBase, "init_device", init_device)
+
+
+def logprob_module(device: torch.device) -> Any:
+    """Where the sampler's and the prompts' logprobs come from: `compute_token_logprobs`."""
+    name = "cpu.logprob" if device.type == "cpu" else "gpu.sample.logprob"
+    module = importlib.import_module(f"vllm.v1.worker.{name}")
+    require(module, "compute_token_logprobs")
+    return module
+
+
+def inspect_models_in_process() -> None:
+    """vLLM imports itself again in a subprocess only to keep CUDA out of the one that forks."""
+    from vllm.model_executor.models import registry
+
+    replace(registry, "_run_in_subprocess", lambda function: function())
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The forward pass that the model runner is about to make, with an entry for each request."""
+
+    names: list[str]
+    starts: NDArray[np.int64]  # The position of its first row.
+    ends: NDArray[np.int64]
+    known: NDArray[np.int64]  # The tokens that it came with: after preemption, generated ones too.
+    admitted: dict[str, int]  # The requests that start or resume here, and their cached tokens.
+    padded_rows: int
+    graph: bool
+
+
+class Internals:
+    """The scheduler and the model runner of an `LLMEngine` that runs in this process."""
+
+    def __init__(self, engine: Any) -> None:
+        self.scheduler = engine.engine_core.engine_core.scheduler
+        self.runner = engine.model_executor.driver_worker.worker.model_runner
+
+    def before_each_pass(self, listener: Callable[[Pass], None]) -> None:
+        def prepare_inputs(original: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+            batch = original(scheduled, *args, **kwargs)
+            starts = batch.num_computed_tokens_np.astype(np.int64)
+            modes = [arg.cg_mode for arg in (*args, *kwargs.values()) if hasattr(arg, "cg_mode")]
+            upcoming = Pass(
+                names=batch.req_ids,
+                starts=starts,
+                ends=starts + batch.num_scheduled_tokens,
+                known=batch.prefill_len_np.astype(np.int64),
+                admitted={r.req_id: r.num_computed_tokens for r in scheduled.scheduled_new_reqs},
+                padded_rows=batch.num_tokens_after_padding,
+                graph=any(mode.name != "NONE" for mode in modes),
+            )
+            listener(upcoming)
+            return batch
+
+        wrap(self.runner, "prepare_inputs", prepare_inputs)
+
+    def after_each_pass(self, listener: Callable[[], None]) -> None:
+        def sample_tokens(original: Any, *args: Any, **kwargs: Any) -> Any:
+            listener()
+            return original(*args, **kwargs)
+
+        wrap(self.runner, "sample_tokens", sample_tokens)
+
+    def instead_of_drawing(self, draw: Callable[..., torch.Tensor]) -> None:
+        """`draw(logits, processed logits)` chooses the tokens whose logprobs vLLM then returns."""
+
+        def sample(original: Any, logits: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            _, processed = original(logits, *args, **kwargs)
+            return draw(logits, processed), processed
+
+        if self.runner.sampler is not None:  # Only the last pipeline stage has one.
+            wrap(self.runner.sampler, "sample", sample)
+
+    @contextmanager
+    def at_most_requests(self, count: int) -> Iterator[None]:
+        name = "max_num_running_reqs" if version() == OLDER else "max_num_active_reqs"
+        with replaced(self.scheduler, name, min(count, getattr(self.scheduler, name))):
+            yield
+
+    @contextmanager
+    def at_most_rows(self, count: int) -> Iterator[None]:
+        count = min(count, self.scheduler.max_num_scheduled_tokens)
+        with replaced(self.scheduler, "max_num_scheduled_tokens", count):
+            yield
+
+    @contextmanager
+    def at_most_blocks(self, count: int) -> Iterator[None]:
+        """Hold the rest of the cache, as other requests would."""
+        pool = self.scheduler.kv_cache_manager.block_pool
+        held = pool.get_new_blocks(max(0, pool.get_num_free_blocks() - count))
+        try:
+            yield
+        finally:
+            pool.free_blocks(held)
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        with replaced(self.runner.cudagraph_manager, "_graphs_captured", False):
+            yield

@@ -1,0 +1,52 @@
+"""vLLM's own CPU worker and model runner, with PyTorch in place of its compiled library."""
+
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+from harnesses.vllm import compat
+
+CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory.
+
+
+class TorchCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        pass
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, *_: Any, **__: Any) -> str:
+        if selected_backend is not None and selected_backend.name == "CUSTOM":
+            return selected_backend.get_path()
+        return "harnesses.vllm.cpu.attention.TorchBackend"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """Keep the size that a GPU has."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        compat.check_version("the CPU platform", compat.CURRENT)
+        parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "harnesses.vllm.cpu.worker.TorchCpuWorker"
+        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or CACHE_BYTES
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.kernel_config.enable_jit_warmup = False
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_capture_sizes = []
+        compilation.custom_ops = ["none"]
+        compilation.ir_enable_torch_wrap = False

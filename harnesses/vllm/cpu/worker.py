@@ -1,0 +1,35 @@
+"""vLLM's CPU worker, given the operators that its wheel lacks."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from harnesses.vllm import compat
+from harnesses.vllm.cpu import operators
+
+
+class TorchCpuWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _supply_operators()
+        super().__init__(*args, **kwargs)
+
+
+@cache
+def _supply_operators() -> None:
+    from vllm import _cpu_ops
+    from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.v1.worker.cpu import logprob
+
+    vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None  # Binds memory to a NUMA node.
+    for operator in operators.BOOKKEEPING:
+        compat.replace(_cpu_ops, f"{operator.__name__}_cpu", operator)
+    compat.replace(cpu_moe, "cpu_prepack_moe_weight", lambda weight, isa: weight)
+    compat.replace(cpu_moe, "cpu_fused_moe", operators.fused_moe)
+    compat.replace(utils, "check_cpu_sgl_kernel", lambda *shape: False)
+    # torch.compile takes seconds to trace these two, and then runs them as they are.
+    for name in "compute_token_logprobs", "_compute_token_ranks":
+        compat.require(logprob, name)
+        setattr(logprob, name, getattr(logprob, name).__wrapped__)

@@ -1,0 +1,189 @@
+"""The harness for `engine: vllm`. vLLM is imported only once its environment is set."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from certify.protocol import Capabilities, Job, Outcome, Progress, Setup, UsageError
+from harnesses import distributed
+from harnesses.base import TorchHarness
+from harnesses.models.architecture import check_invariant
+from harnesses.models.weights import Weights
+from harnesses.vllm import compat, invariant, settings
+from harnesses.vllm.probes import RouteLog, WatchedCalls
+
+if TYPE_CHECKING:
+    from harnesses.vllm.stepping import Stepper
+
+ON_CPU = (
+    "vLLM runs on certify's CPU platform, with PyTorch in place of its compiled code: "
+    "this certifies no GPU numerics"
+)
+
+
+class VllmHarness(TorchHarness):
+    capabilities = Capabilities(
+        stacks=("invariant", "native", "stock"),
+        roles=("generation",),
+        dtypes=("bf16", "fp16", "fp32"),
+        parallelism=("tp", "pp", "ep", "etp"),
+        router_replay=True,
+        updates=True,
+    )
+    distributions = ("vllm",)
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        if setup.role != "generation":
+            raise UsageError("training.engine=vllm cannot train. Use megatron or transformers.")
+        compat.check_version("certify", compat.CURRENT, compat.OLDER)
+        super().__init__(setup, progress)
+        self._check_settings()
+        settings.set_environment(setup, self.device.type == "cpu")
+        self._check_platform()
+        if self.invariant:
+            router = torch.float64 if setup.config.precision.router == "fp64" else torch.float32
+            self._arithmetic = invariant.Arithmetic(self.kernels, setup.config.row_slices, router)
+            invariant.use(self._arithmetic)
+        compat.inspect_models_in_process()
+        with settings.engine_config(setup, self.architecture) as config:
+            compat.check_model_runner(config)
+            self.capabilities = replace(
+                self.capabilities,
+                features=settings.features(config),
+                cache_block=config.cache_config.block_size,
+            )
+        self._stepper: Stepper | None = None
+        self._routes: RouteLog | None = None
+        self._watched: list[WatchedCalls] = []
+
+    def _check_settings(self) -> None:
+        config, side = self.setup.config, self.setup.side
+        settings.check_layout(self.setup, self.architecture)
+        has_experts = hasattr(self.architecture, "num_experts_per_tok")
+        if self.invariant:
+            check_invariant(self.architecture)
+            if config.expert_slices > 1:
+                raise UsageError(
+                    "The invariant stack for vLLM keeps each expert whole. Set layout.etp=1 on "
+                    "both sides, and spread the experts with layout.ep."
+                )
+        elif side.kernels:
+            raise UsageError(f"generation.kernels needs stack=invariant, not {side.stack}.")
+        elif config.precision.router == "fp64":
+            raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
+        elif has_experts:
+            self.substitutions.append("vLLM's own router scores in its own dtype, not float32")
+        if self.device.type == "cpu":
+            compat.check_version("the CPU platform", compat.CURRENT)
+            self.substitutions.append(ON_CPU)
+            if side.stack == "native":
+                raise UsageError(
+                    "generation.stack=native is vLLM's batch-invariant mode, which needs a GPU. "
+                    "On a CPU, use invariant or stock."
+                )
+            if side.layout.ep > 1 and not self.invariant:
+                raise UsageError(
+                    "vLLM's own experts have no expert parallelism on a CPU. Use "
+                    "generation.layout.etp instead of ep, or generation.stack=invariant."
+                )
+
+    def _check_platform(self) -> None:
+        try:
+            from vllm.platforms import current_platform
+        except (ImportError, OSError) as error:
+            raise UsageError(f"vLLM does not load: {error}. Install it again.") from None
+        if self.device.type == "cpu" and type(current_platform).__name__ != "TorchCpuPlatform":
+            raise UsageError(
+                "vLLM did not load certify's CPU platform. Install certify with pip, and leave "
+                "VLLM_PLUGINS and VLLM_TARGET_DEVICE unset."
+            )
+
+    def load(self, beside: Any = None) -> None:
+        from vllm.v1.engine.llm_engine import LLMEngine
+        from vllm.v1.executor.abstract import Executor
+
+        from harnesses.vllm import weights
+
+        if self.setup.rank.count > 1:
+            self.collectives = distributed.join(self.setup.rank, self.device)
+            if self.device.type == "cuda" and self.collectives != "nccl":
+                raise UsageError(
+                    f"vLLM needs a GPU for each of its {self.setup.rank.count} ranks, but some "
+                    "share one. Use a smaller generation.layout."
+                )
+        with settings.engine_config(self.setup, self.architecture) as config:
+            config.device_config.device = self.device  # A lone rank's executor takes its index.
+            weights.load_with(partial(self._fill, config.scheduler_config.max_num_batched_tokens))
+            self.engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
+        self._pieces = weights.find_pieces(self.network, self.architecture)
+        self._internals = compat.Internals(self.engine)
+        self._internals.before_each_pass(lambda upcoming: self._step().before_pass(upcoming))
+        self._internals.after_each_pass(self._record_routes)
+        self._internals.instead_of_drawing(lambda *logits: self._step().draw(*logits))
+        if self.invariant:
+            self.operators = self._arithmetic.operators
+        self.settings = settings.effective(self.setup, config) | compat.backends(self.network)
+        self._check_refits()
+
+    def _fill(self, most_rows: int, network: Any) -> None:
+        """vLLM has built the model. It runs and captures it as soon as this returns."""
+        from harnesses.vllm.weights import find_pieces
+
+        self.network, source = network, Weights(self.setup.model)
+
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, piece in find_pieces(network, self.architecture).items():
+                yield name, source.load(name, piece.shape, self.device)
+                self.progress(0)
+
+        network.load_weights(tensors())
+        if top_k := getattr(self.architecture, "num_experts_per_tok", 0):
+            self._routes = RouteLog(network, most_rows, top_k, self.device)
+        if self.invariant:
+            parts = network, getattr(network, "logits_processor", None)
+            self._watched = [WatchedCalls(part, self.watch) for part in parts if part is not None]
+
+    def _check_refits(self) -> None:
+        backend = self.settings.get("moe_backend", "TRITON")
+        if self.setup.config.steps and backend not in ("TRITON", "CPU"):
+            raise UsageError(
+                f"vLLM's {backend} experts rearrange their weights after loading, so a refit "
+                "cannot write them in place. Set generation.options.moe_backend=triton."
+            )
+
+    def generate(self, job: Job) -> Outcome:
+        from harnesses.vllm.stepping import Stepper
+
+        for watched in self._watched:
+            watched.rearm()
+        with self.recording(job) as recorder:
+            self._stepper = Stepper(self.engine, self._internals, recorder)
+            return recorder.outcome(self._stepper.run(self.progress))
+
+    def score(self, job: Job) -> Outcome:
+        raise NotImplementedError("vLLM is no trainer")
+
+    def weight_names(self) -> list[str]:
+        return list(self._pieces)
+
+    def read_weight(self, name: str) -> torch.Tensor:
+        return self._pieces[name].whole()
+
+    def write_weight(self, name: str, tensor: torch.Tensor) -> None:
+        self.network.load_weights([(name, tensor)])
+
+    def weights_changed(self) -> None:
+        from harnesses.vllm.stepping import drop_prefix_cache
+
+        drop_prefix_cache(self.engine)
+
+    def _step(self) -> "Stepper":
+        assert self._stepper is not None
+        return self._stepper
+
+    def _record_routes(self) -> None:
+        if self._routes and self.recorder:
+            self._routes.record(self.recorder)

@@ -1,0 +1,145 @@
+"""Switch the invariant kernels on for the vLLM engines that this process builds."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from certify.protocol import UsageError
+from harnesses.kernels import Kernels
+from harnesses.models.architecture import MODEL_TYPES, check_invariant
+from harnesses.vllm import compat, layers, logprobs
+from harnesses.vllm.plugin import ROW_SLICES
+
+
+@dataclass
+class Arithmetic:
+    kernels: Kernels = field(default_factory=Kernels)
+    row_slices: int | None = None  # Over all ranks. None is one for each.
+    router_dtype: torch.dtype = torch.float32
+    operators: set[str] = field(default_factory=set)  # Those installed on this rank, once loaded.
+
+
+_arithmetic: Arithmetic
+
+
+def use(arithmetic: Arithmetic) -> None:
+    """Every engine that is built from now on gets these kernels."""
+    global _arithmetic
+    _arithmetic = arithmetic
+    _attach()
+
+
+@cache
+def _attach() -> None:
+    compat.check_version("the invariant stack", compat.CURRENT)
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    register_backend(AttentionBackendEnum.CUSTOM, "harnesses.vllm.attention.InvariantBackend")
+    compat.wrap(EngineArgs, "create_engine_config", _configure)
+    compat.after_loading(_install)
+
+
+def _configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.platforms import current_platform
+
+    _refuse_other_kernels(arguments)
+    arguments.attention_backend = "CUSTOM"
+    if current_platform.is_cuda():
+        arguments.moe_backend = "triton"  # It never runs, but leaves the weights as they are.
+        # CUDA graphs without torch.compile, which is free to round differently.
+        os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+    config = create(arguments, *args, **kwargs)
+    _check(config, _arithmetic)
+    return config
+
+
+def _refuse_other_kernels(arguments: Any) -> None:
+    from vllm import envs
+
+    attention = arguments.attention_backend or arguments.attention_config.backend
+    kernels = arguments.kernel_config
+    chosen = {
+        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "attention_backend": attention and getattr(attention, "name", attention) != "CUSTOM",
+        "moe_backend": {arguments.moe_backend, kernels.moe_backend} - {"auto", "triton"},
+        "linear_backend": {arguments.linear_backend, kernels.linear_backend} - {"auto"},
+        "compilation_config.mode": arguments.compilation_config.mode,
+    }
+    if names := [name for name, present in chosen.items() if present]:
+        raise UsageError(
+            f"The invariant stack brings its own kernels, and would ignore vLLM's "
+            f"{' and '.join(names)}. Leave that unset."
+        )
+
+
+def _check(config: Any, arithmetic: Arithmetic) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    architecture = model.hf_config
+    if architecture.model_type not in MODEL_TYPES:
+        raise UsageError(
+            f"The invariant stack does not cover model_type {architecture.model_type!r}. "
+            f"Use one of {', '.join(MODEL_TYPES)}."
+        )
+    check_invariant(architecture)
+    tp = parallel.tensor_parallel_size
+    gaps = {
+        "quantization": model.quantization,
+        "a quantised cache": config.cache_config.cache_dtype != "auto",
+        "a head_dtype of its own": model.head_dtype != model.dtype,
+        "a max_model_len beyond max_position_embeddings": (
+            model.max_model_len > architecture.max_position_embeddings
+        ),
+        "LoRA": config.lora_config,
+        "speculative decoding": config.speculative_config,
+        "watermarking": config.watermark_config,
+        "pooling": model.runner_type != "generate",
+        "context parallelism": (
+            parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
+        ),
+        "microbatches (enable_dbo)": parallel.use_ubatching,
+    }
+    if model.is_moe:
+        gaps |= {
+            "experts across data-parallel ranks": parallel.data_parallel_size > 1,
+            "experts that are split across ranks (set enable_expert_parallel)": (
+                tp > 1 and not parallel.enable_expert_parallel
+            ),
+            "experts that move (enable_eplb)": parallel.enable_eplb,
+            "a round-robin placement of experts": parallel.expert_placement_strategy != "linear",
+            "a shared expert": getattr(architecture, "shared_expert_intermediate_size", 0),
+            "experts in the Transformers back end": model.using_transformers_backend(),
+        }
+    if missing := [gap for gap, present in gaps.items() if present]:
+        raise UsageError(
+            f"The invariant stack for vLLM does not cover {' or '.join(missing)}. "
+            "Change that setting, or use vLLM's own kernels."
+        )
+    if (arithmetic.row_slices or tp) % tp:
+        raise UsageError(
+            f"{ROW_SLICES}={arithmetic.row_slices} is no multiple of tensor_parallel_size={tp}. "
+            "Use the least common multiple of the two engines' sizes."
+        )
+
+
+def _install(runner: Any) -> None:
+    from vllm.logger import init_logger
+
+    config, kernels = runner.vllm_config, _arithmetic.kernels
+    _check(config, _arithmetic)  # Again, for a config that no `EngineArgs` made.
+    tp = config.parallel_config.tensor_parallel_size
+    forwards = layers.Layers(
+        kernels,
+        config.model_config.hf_config,
+        slices=(_arithmetic.row_slices or tp) // tp,
+        router_dtype=_arithmetic.router_dtype,
+        device=runner.device,
+    )
+    _arithmetic.operators = forwards.install(runner.model)
+    if runner.sampler is not None:
+        logprobs.install(runner.sampler, kernels, runner.device)
+        _arithmetic.operators.add("logprobs")
+    init_logger("vllm.certify").info("certify's invariant kernels are installed.")

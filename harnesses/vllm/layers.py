@@ -1,0 +1,145 @@
+"""The invariant forward pass of each kind of vLLM module, on the module's own parameters."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certify.protocol import UsageError
+from harnesses.kernels import Kernels
+from harnesses.models.architecture import rotary_table
+from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
+from harnesses.vllm import compat
+
+OPERATORS = {"head": ["linear"], "mixture": ["route", "experts", "combine"]}
+
+
+@dataclass
+class Layers:
+    kernels: Kernels
+    config: Any
+    slices: int  # Of this rank's part of a row-parallel linear.
+    router_dtype: torch.dtype
+    device: torch.device
+
+    def install(self, network: Any) -> set[str]:
+        """Return the operators that every forward pass will now call."""
+        table = rotary_table(self.config, self.device)
+        operators = {"rope"}
+        for module in list(network.modules()):
+            kind = compat.module_kind(module)
+            if kind == "attention":
+                self._install_attention(module)
+            elif kind == "head":
+                module.quant_method.apply = self.head
+                compat.replace(network.logits_processor, "scale", 1.0)
+            elif kind == "mixture":
+                module.forward = partial(self.mixture, module, compat.local_experts(module)[0])
+            elif kind is not None:
+                module.forward = partial(getattr(self, kind), module)
+            if kind is not None:
+                operators.update(OPERATORS.get(kind, [kind]))
+
+            # vLLM shares its rotary modules between models, so they are replaced, not changed.
+            if hasattr(module, "rotary_emb") and hasattr(module, "qkv_proj"):
+                module.rotary_emb = Rotary(self.kernels, table)
+            elif hasattr(module, "rotary_emb"):
+                module.rotary_emb = TransformersRotary(self.kernels, table)
+                let_rotary_be_a_function(module)
+        return operators
+
+    def _install_attention(self, module: Any) -> None:
+        from harnesses.vllm.attention import PagedAttention
+
+        if type(module.impl) is not PagedAttention or module.sliding_window or module.has_sink:
+            raise UsageError(
+                f"{module.layer_name} has a sliding window, sinks or another back end, which the "
+                "invariant stack does not cover. Use another model or stack."
+            )
+        module.impl.attend = self.kernels.attention
+
+    def linear(self, module: Any, x: Tensor) -> Any:
+        return _as_linear_output(module, x, self.kernels.linear(_rows(x), *_parameters(module)))
+
+    def row_parallel_linear(self, module: Any, x: Tensor) -> Any:
+        from vllm.distributed import tensor_model_parallel_all_gather
+
+        gather = partial(tensor_model_parallel_all_gather, dim=0) if module.tp_size > 1 else None
+        y = self.kernels.row_parallel_linear(_rows(x), *_parameters(module), self.slices, gather)
+        return _as_linear_output(module, x, y)
+
+    def head(self, module: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        logits = self.kernels.linear(x, module.weight, bias)
+        # GraniteMoE's definition divides, where vLLM multiplies by the reciprocal.
+        divisor = getattr(self.config, "logits_scaling", 1)
+        return logits if divisor == 1 else logits / divisor
+
+    def rms_norm(self, module: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is not None:
+            x = x + residual  # Rounded before the norm, as in an engine that does not fuse them.
+        y = self.kernels.rms_norm(_rows(x), module.weight, module.variance_epsilon).view(x.shape)
+        return y if residual is None else (y, x)
+
+    def swiglu(self, module: Any, x: Tensor) -> Tensor:
+        return self.kernels.swiglu(*_rows(x).chunk(2, -1)).unflatten(0, x.shape[:-1])
+
+    def mixture(self, block: Any, first_expert: int, x: Tensor) -> Tensor:
+        from vllm.distributed import tensor_model_parallel_all_reduce
+
+        top_k, normalize = self.config.num_experts_per_tok, router_normalizes(self.config)
+        probs, ids = self.kernels.route(x, block.gate.weight, top_k, normalize, self.router_dtype)
+        if capture := block.experts.router.capture_fn:
+            capture(ids)
+        local = compat.routed_experts(block)
+        weights = local.w13_weight, local.w2_weight
+        outputs = self.kernels.experts(x, ids, probs, *weights, "swiglu", first_expert)
+        if local.expert_map is not None:
+            # Each slot is zero on all ranks but one, so the order of this sum does not matter.
+            outputs = tensor_model_parallel_all_reduce(_rows(outputs)).view(outputs.shape)
+        return self.kernels.combine(outputs)
+
+
+class Rotary(torch.nn.Module):
+    """For vLLM's own models, whose queries and keys are [rows, heads × D]."""
+
+    def __init__(self, kernels: Kernels, table: Tensor) -> None:
+        super().__init__()
+        self.kernels, self.table = kernels, table
+
+    def forward(self, positions: Tensor, *heads: Tensor) -> tuple[Any, ...]:
+        size = self.table.shape[1]
+        return tuple(
+            self.kernels.rope(x.unflatten(1, (-1, size)), positions, self.table).flatten(1)
+            for x in heads
+        )
+
+
+class TransformersRotary(torch.nn.Module):
+    """For the models that vLLM takes from Transformers, whose heads are [1, heads, rows, D]."""
+
+    def __init__(self, kernels: Kernels, table: Tensor) -> None:
+        super().__init__()
+        self.kernels, self.table = kernels, table
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Any, None]:
+        def rotate(heads: Tensor) -> Tensor:
+            rotated = self.kernels.rope(heads[0].transpose(0, 1), position_ids[0], self.table)
+            return rotated.transpose(0, 1)[None]
+
+        return rotate, None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _parameters(linear: Any) -> tuple[Tensor, Tensor | None]:
+    """Plain tensors: vLLM's parameter classes intercept every operation in Python."""
+    return linear.weight.data, None if linear.bias is None else linear.bias.data
+
+
+def _as_linear_output(linear: Any, x: Tensor, y: Tensor) -> Any:
+    y = y.unflatten(0, x.shape[:-1])
+    return (y, None) if linear.return_bias else y

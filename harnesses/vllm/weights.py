@@ -1,0 +1,107 @@
+"""Find each tensor of a checkpoint in a vLLM model's fused and sharded parameters."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from harnesses.vllm import compat
+from harnesses.vllm.settings import LOAD_FORMAT
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This rank's part of one tensor."""
+
+    local: Tensor
+    shape: tuple[int, ...]  # Of the whole tensor.
+    dim: int | None = None  # Along which the tensor-parallel ranks' parts join.
+    copies: int = 1  # Neighbouring ranks that hold the same part.
+    halves: bool = False  # Each part is a piece of the gate, and then one of the up projection.
+
+    def whole(self) -> Tensor:
+        group = get_tp_group()
+        if self.dim is None or group.world_size == 1:
+            parts = [self.local]
+        else:
+            gathered = group.all_gather(self.local.contiguous()[None], dim=0)
+            parts = list(gathered[group.rank_in_group % self.copies :: self.copies])
+        dim = self.dim or 0
+        if self.halves:
+            parts = [part.chunk(2, dim)[half] for half in (0, 1) for part in parts]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+        return joined.narrow(dim, 0, self.shape[dim])  # Less the vocabulary's padding.
+
+
+def load_with(load: Callable[[Any], None]) -> None:
+    """Make `load(model)` the loader for `LOAD_FORMAT`."""
+
+    class Loader(BaseModelLoader):
+        def download_model(self, model_config: Any) -> None:
+            pass
+
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            load(model)
+
+    register_model_loader(LOAD_FORMAT)(Loader)
+
+
+def find_pieces(network: Any, config: Any) -> dict[str, Piece]:
+    """By checkpoint name. A head that is tied to the embeddings has no name of its own."""
+    pieces: dict[str, Piece] = {}
+    for path, parameter in network.named_parameters():
+        owner, _, leaf = path.rpartition(".")
+        if ".experts." not in path and not (owner == "lm_head" and config.tie_word_embeddings):
+            pieces |= _dense(owner, network.get_submodule(owner), leaf, parameter.data, config)
+    for path, module in network.named_modules():
+        if compat.module_kind(module) == "mixture":
+            pieces |= _experts(path, module, config)
+    return pieces
+
+
+def _dense(
+    path: str, module: Any, leaf: str, local: Tensor, config: Any
+) -> Iterator[tuple[str, Piece]]:
+    parent, _, name = path.rpartition(".")
+    if name == "qkv_proj":
+        heads = module.num_heads, module.num_kv_heads, module.num_kv_heads
+        parts = local.split([count * module.head_size for count in heads])
+        copies = 1, module.num_kv_head_replicas, module.num_kv_head_replicas
+        for letter, part, count in zip("qkv", parts, copies, strict=True):
+            yield f"{parent}.{letter}_proj.{leaf}", _sharded(part, 0, count)
+    elif name == "gate_up_proj":
+        for half, part in zip(("gate", "up"), local.chunk(2), strict=True):
+            yield f"{parent}.{half}_proj.{leaf}", _sharded(part, 0)
+    elif name in ("embed_tokens", "lm_head"):
+        yield f"{path}.{leaf}", Piece(local, (config.vocab_size, local.shape[1]), 0)
+    elif compat.module_kind(module) == "row_parallel_linear" and leaf == "weight":
+        yield f"{path}.{leaf}", _sharded(local, 1)
+    else:
+        path = path.replace("block_sparse_moe.gate", "block_sparse_moe.router.layer")
+        yield f"{path}.{leaf}", Piece(local, tuple(local.shape))
+
+
+def _experts(path: str, block: Any, config: Any) -> Iterator[tuple[str, Piece]]:
+    experts = compat.routed_experts(block)
+    first, second = experts.w13_weight.data, experts.w2_weight.data
+    split = experts.expert_map is None  # Every rank has a slice of each expert, not whole ones.
+    if config.model_type == "granitemoe":
+        yield f"{path}.input_linear.weight", _sharded(first, 1 if split else 0, halves=split)
+        yield f"{path}.output_linear.weight", _sharded(second, 2 if split else 0)
+        return
+    for index, expert in enumerate(compat.local_experts(block)):
+        gate, up = first[index].chunk(2)
+        for name, part, dim in ("gate", gate, 0), ("up", up, 0), ("down", second[index], 1):
+            piece = _sharded(part, dim) if split else Piece(part, tuple(part.shape))
+            yield f"{path}.experts.{expert}.{name}_proj.weight", piece
+
+
+def _sharded(local: Tensor, dim: int, copies: int = 1, halves: bool = False) -> Piece:
+    shape = list(local.shape)
+    shape[dim] *= get_tp_group().world_size // copies
+    return Piece(local, tuple(shape), dim, copies, halves)
