@@ -1,6 +1,9 @@
 """Expectations that several scenarios share."""
 
+from collections.abc import Sequence
+
 from certify.config.schema import Role
+from certify.protocol import Activity
 from certify.scenarios.scenario import Expectation
 
 # Every scenario carries these two: without them the sides would not be independent.
@@ -32,6 +35,26 @@ WITH_GRADIENTS = Expectation(
     "scoring did not record gradients",
     lambda activity: any(launch.gradients for launch in activity.launches),
 )
+PREFILLED_BESIDE_DECODES = Expectation(
+    "generation",
+    "no prefill shared a pass with a decode",
+    lambda activity: any(launch.decode and launch.prefill for launch in activity.launches),
+)
+REPLAYED_GRAPHS = Expectation(
+    "generation",
+    "no CUDA graph was replayed",
+    lambda activity: any(launch.graph for launch in activity.launches),
+)
+EAGER = Expectation(
+    "generation",
+    "a CUDA graph was replayed",
+    lambda activity: not any(launch.graph for launch in activity.launches),
+)
+COLD = Expectation(
+    "generation",
+    "the prefix cache was not empty",
+    lambda activity: not activity.events["cache_hit_tokens"],
+)
 
 
 def alone(role: Role) -> Expectation:
@@ -39,4 +62,28 @@ def alone(role: Role) -> Expectation:
         role,
         f"a request had neighbours in {role}",
         lambda activity: all(launch.requests == 1 for launch in activity.launches),
+    )
+
+
+def counted(role: Role, event: str, complaint: str, least: int = 1) -> Expectation:
+    return Expectation(role, complaint, lambda activity: activity.events[event] >= least)
+
+
+def decoded_at(most: int) -> Expectation:
+    def holds(activity: Activity) -> bool:
+        steps = (launch for launch in activity.launches if launch.decode and not launch.prefill)
+        return {step.rows for step in steps} >= set(range(1, most + 1))
+
+    return Expectation("generation", f"decoding skipped a row count from 1 to {most}", holds)
+
+
+def launched(role: Role, counts: Sequence[int], slack: int = 0) -> Expectation:
+    """For each of the counts, some pass had that many rows, or at most `slack` more."""
+
+    def holds(activity: Activity) -> bool:
+        rows = {launch.rows for launch in activity.launches}
+        return all(rows.intersection(range(count, count + slack + 1)) for count in counts)
+
+    return Expectation(
+        role, f"{role} skipped a row count from {min(counts):,} to {max(counts):,}", holds
     )

@@ -1,8 +1,50 @@
 """The suites, by name."""
 
 from collections.abc import Callable
+from functools import partial
 
+from certify.scenarios import caches, neighbours, sweeps
+from certify.scenarios.planner import Planner
 from certify.scenarios.quick import quick
+from certify.scenarios.sampling import sampling
 from certify.scenarios.scenario import Plan, Workload
 
-SUITES: dict[str, Callable[[Workload], Plan]] = {"quick": quick}
+
+def thorough(workload: Workload, full: bool) -> Plan:
+    """`standard`, or `full`. Both contain `quick`, which runs the user's own prompts."""
+    plan = quick(workload)
+    planner = Planner(workload, plan)
+    repeat = plan.scenarios.pop()
+    ragged, long = neighbours.ragged(planner), caches.long_request(planner)
+
+    neighbours.layouts(planner, ragged)
+    neighbours.shared_prefix(planner)
+    neighbours.tied_routers(planner)
+    sampling(planner)
+    caches.prefix_cache(planner, long)
+    caches.chunks(planner, long, ragged)
+    caches.preemption(planner)
+    sweeps.row_counts(planner)
+    sweeps.small_row_counts(planner)
+    sweeps.many_responses(planner)
+    sweeps.positions(planner)
+    sweeps.long_context(planner)
+    sweeps.large_row_counts(planner, per_doubling=16 if full else 8)
+    if full:
+        sweeps.whole_context(planner)
+    plan.scenarios.append(repeat)  # Late, so that whatever the rest left behind shows.
+    neighbours.fresh_process(planner, ragged)
+
+    if all(can.updates for can in workload.capabilities.values()):
+        caches.across_updates(planner)
+        plan.steps = int(full)
+    elif full:
+        planner.skip("update", "an engine cannot update its weights")
+    return plan
+
+
+SUITES: dict[str, Callable[[Workload], Plan]] = {
+    "quick": quick,
+    "standard": partial(thorough, full=False),
+    "full": partial(thorough, full=True),
+}

@@ -2,11 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from certify.protocol import Capabilities, Completion, Job, Outcome, Progress, Setup, UsageError
+from certify.protocol import (
+    Capabilities,
+    Completion,
+    Feature,
+    Job,
+    Outcome,
+    Progress,
+    Request,
+    Setup,
+    UsageError,
+)
 from harnesses import platform
 from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
@@ -14,7 +25,8 @@ from harnesses.grpo import MasterAdam, clipped_loss
 from harnesses.models.architecture import check_invariant
 from harnesses.recorder import Recorder
 from harnesses.transformers import compat
-from harnesses.transformers.decoding import decode
+from harnesses.transformers.caches import PrefixCache, can_rearrange
+from harnesses.transformers.decoding import Decoder
 from harnesses.transformers.invariant import install
 from harnesses.transformers.loading import checkpoint_views, load_model
 from harnesses.transformers.passes import Forward
@@ -25,6 +37,10 @@ STOCK_OPTIONS = {
     "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
     "experts_implementation": ("grouped_mm", "batched_mm", "eager"),
 }
+# These need a cache that can be cut at any token, and layers that keep no other state.
+FULL_ATTENTION_ONLY: frozenset[Feature] = frozenset(
+    {"packing", "arrivals", "chunked_prefill", "prefix_cache", "preemption"}
+)
 
 
 class TransformersHarness(TorchHarness):
@@ -32,7 +48,7 @@ class TransformersHarness(TorchHarness):
         stacks=("invariant", "stock"),
         dtypes=("bf16", "fp16", "fp32"),
         placements=("dedicated", "colocated"),
-        features=frozenset({"batching", "gradients", "tied_routers"}),
+        features=FULL_ATTENTION_ONLY | {"batching", "gradients", "left_padding", "tied_routers"},
         router_replay=True,
         updates=True,
     )
@@ -42,6 +58,10 @@ class TransformersHarness(TorchHarness):
         super().__init__(setup, progress)
         self._check_settings()
         self._optimizer: MasterAdam | None = None
+        self.prefixes = PrefixCache() if can_rearrange(self.architecture) else None
+        if self.prefixes is None:
+            features = self.capabilities.features - FULL_ATTENTION_ONLY
+            self.capabilities = replace(self.capabilities, features=features)
         if not self.invariant and hasattr(self.architecture, "num_experts_per_tok"):
             self.substitutions.append("stock Transformers routes in the model's dtype, not float32")
 
@@ -91,12 +111,9 @@ class TransformersHarness(TorchHarness):
 
     def generate(self, job: Job) -> Outcome:
         self.network.eval()
-        completions = []
         with self.recording(job) as recorder:
-            for batch in job.batches():
-                forward = self._forward(recorder)
-                completions += decode(forward, batch, self.readout(job), self.progress)
-        return recorder.outcome(completions)
+            decoder = Decoder(self._forward(recorder), job, self.readout(job), self.prefixes)
+            return recorder.outcome(decoder.run(self.progress))
 
     def score(self, job: Job) -> Outcome:
         self.network.train()
@@ -107,7 +124,7 @@ class TransformersHarness(TorchHarness):
             planted_difference(first_layer) if job.control else nullcontext(),
         ):
             for batch in job.batches():
-                completions += teacher_force(self._forward(recorder), batch, self.readout(job))[0]
+                completions += self._teacher_force(recorder, batch)[0]
                 self.progress(sum(request.new_tokens for request in batch))
         return recorder.outcome(completions)
 
@@ -117,7 +134,7 @@ class TransformersHarness(TorchHarness):
         completions: list[Completion] = []
         with self.recording(job) as recorder:
             for batch in job.batches():
-                results, logprobs = teacher_force(self._forward(recorder), batch, self.readout(job))
+                results, logprobs = self._teacher_force(recorder, batch)
                 part = slice(len(completions), len(completions) + len(batch))
                 loss = clipped_loss(logprobs, old[part], advantages[part], grpo.clip)
                 (loss / job.tokens).backward()
@@ -136,6 +153,18 @@ class TransformersHarness(TorchHarness):
 
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         self._views[name].copy_(tensor)
+
+    def weights_changed(self) -> None:
+        if self.prefixes:
+            self.prefixes.clear()
+
+    def _teacher_force(
+        self, recorder: Recorder, batch: Sequence[Request]
+    ) -> tuple[list[Completion], torch.Tensor]:
+        job = recorder.job
+        return teacher_force(
+            self._forward(recorder), batch, self.readout(job), job.schedule.padding
+        )
 
     def _forward(self, recorder: Recorder) -> Forward:
         return Forward(self.network, recorder, self.watch if self.invariant else None)

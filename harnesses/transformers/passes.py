@@ -1,7 +1,7 @@
 """Every forward pass goes through here, and is recorded as the model receives it."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,43 +10,84 @@ from certify.protocol import Launch, Request
 from harnesses.recorder import Recorder
 from harnesses.reductions import ReductionWatch
 from harnesses.transformers import compat
+from harnesses.transformers.batches import Inputs
 
 # Watching doubles the cost of a pass, and later decode steps repeat the first one's operators.
 WATCHED_PASSES = 2
 
 
 class Forward:
+    """The passes of one job. `watch` is given for the invariant stack alone."""
+
     def __init__(
         self, network: Any, recorder: Recorder | None = None, watch: ReductionWatch | None = None
     ) -> None:
         self.network, self.recorder, self.watch = network, recorder, watch
         self._cache_argument = compat.cache_argument(network)
+        self._reached: dict[int, int] = {}  # Where each request's last pass ended.
 
     def __call__(
-        self, requests: Sequence[Request], inputs: dict[str, Any], cache: Any, **options: Any
+        self, requests: Sequence[Request], inputs: Inputs, cache: Any, **options: Any
     ) -> torch.Tensor:
-        """Return the logits. Each request has one row of the batch."""
+        """Return the logits. Each request has one row of the batch, or all are packed into one."""
         watched = False
         if self.recorder:
             self._record(self.recorder, requests, inputs, cache)
             watched = len(self.recorder.activity.launches) <= WATCHED_PASSES
         options |= {self._cache_argument: cache, "use_cache": cache is not None}
-        with self.watch if self.watch and watched else nullcontext():
+        with self.watch if self.watch and watched else nullcontext(), self._poison(inputs):
             return self.network(**inputs, **options).logits
 
+    def _poison(self, inputs: Inputs) -> AbstractContextManager:
+        """Make padding rows NaN, so that the least leak from them shows.
+
+        Stock attention and every backward pass multiply padding by zero, which NaN would survive.
+        """
+        padding = ~_real(inputs)[..., None]
+        if not self.watch or torch.is_grad_enabled() or not padding.any():
+            return nullcontext()
+        return self.network.get_input_embeddings().register_forward_hook(
+            lambda _module, _inputs, rows: rows.masked_fill(padding, torch.nan)
+        )
+
     def _record(
-        self, recorder: Recorder, requests: Sequence[Request], inputs: dict[str, Any], cache: Any
+        self, recorder: Recorder, requests: Sequence[Request], inputs: Inputs, cache: Any
     ) -> None:
-        positions = inputs["position_ids"].cpu()
-        new = positions.shape[1]
-        real = inputs["attention_mask"][:, -new:].bool().cpu()
-        owners = torch.tensor([[request.id] for request in requests]).where(real, -1)
+        positions, real = inputs["position_ids"].cpu(), _real(inputs).cpu()
+        packed = len(positions) < len(requests)
+        owners = (positions == 0).cumsum(1) - 1 if packed else torch.arange(len(requests))[:, None]
+        owners = owners.expand_as(positions)
+        counts = owners[real].bincount()
+        starts = positions[real][counts.cumsum(0) - counts]
+        cached = cache is not None and cache.get_seq_length() > 0
         launch = Launch(
             requests=len(requests),
             rows=positions.numel(),
-            decode=cache is not None and cache.get_seq_length() > 0 and new == 1,
+            decode=cached and bool(((counts == 1) & (starts > 0)).any()),
             training=self.network.training,
             gradients=torch.is_grad_enabled(),
-            prefill=new > 1,
+            prefill=bool((counts > 1).any()),
         )
-        recorder.launch(launch, torch.stack([owners, positions], -1).flatten(0, 1).numpy())
+        events = recorder.activity.events
+        events += {  # Adding to a Counter drops the zeros.
+            "padding_rows": int((~real).sum()),
+            "left_padded_sequences": int((~real[:, 0]).sum()) if cache is None else 0,
+            "packed_sequences": len(requests) if packed else 0,
+        }
+        for request, start, count in zip(requests, starts.tolist(), counts.tolist(), strict=True):
+            reached = self._reached.get(request.id, 0)
+            if start > reached:
+                events["cache_hit_tokens"] += start - reached
+            elif start < reached:
+                events["preemptions"] += 1
+            elif 0 < start < len(request.prompt):
+                events["prefill_chunks"] += 1
+            self._reached[request.id] = start + count
+        ids = torch.tensor([request.id for request in requests])[owners].where(real, -1)
+        recorder.launch(launch, torch.stack([ids, positions], -1).flatten(0, 1).numpy())
+
+
+def _real(inputs: Inputs) -> torch.Tensor:
+    """Which of the new rows are not padding."""
+    ids = inputs["input_ids"]
+    return inputs.get("attention_mask", torch.ones_like(ids))[:, -ids.shape[1] :].bool()

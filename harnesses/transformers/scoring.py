@@ -1,26 +1,39 @@
 """Scoring: one teacher-forced forward pass, with no cache."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
 from certify.protocol import Completion, Request
 from harnesses.readout import Readout, split
-from harnesses.transformers.batches import padded
+from harnesses.transformers.batches import packed, padded
 from harnesses.transformers.passes import Forward
 
 
 def teacher_force(
-    forward: Forward, requests: Sequence[Request], readout: Readout
+    forward: Forward,
+    requests: Sequence[Request],
+    readout: Readout,
+    padding: Literal["right", "left", "packed"] = "right",
 ) -> tuple[list[Completion], torch.Tensor]:
     """Return the results, and the processed logprobs for a loss."""
-    network = forward.network
-    inputs = padded([request.sequence for request in requests], "right", network.device)
-    rows = [row for row, request in enumerate(requests) for _ in request.positions]
-    columns = [position for request in requests for position in request.positions]
+    device, sequences = forward.network.device, [request.sequence for request in requests]
+    lengths = [len(sequence) for sequence in sequences]
+    # The row and the column at which each sequence starts.
+    if padding == "packed":
+        inputs = packed(sequences, device)
+        starts = [(0, column) for column in itertools.accumulate([0, *lengths[:-1]])]
+    else:
+        inputs = padded(sequences, padding, device)
+        starts = list(enumerate(max(lengths) - it if padding == "left" else 0 for it in lengths))
+    placed = list(zip(starts, requests, strict=True))
+    rows = [row for (row, _), request in placed for _ in request.positions]
+    columns = [start + position for (_, start), request in placed for position in request.positions]
     tokens = inputs["input_ids"][rows, columns]
     # The logits at one position predict the next. The head skips columns that no request needs.
-    kept, places = torch.tensor(columns, device=network.device).sub(1).unique(return_inverse=True)
+    kept, places = torch.tensor(columns, device=device).sub(1).unique(return_inverse=True)
     logits = forward(requests, inputs, None, logits_to_keep=kept)[rows, places]
     results, logprobs = readout.read_for_loss(logits, tokens)
     return split(results, [request.new_tokens for request in requests]), logprobs
