@@ -3,6 +3,7 @@
 import os
 from datetime import timedelta
 from functools import cache
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
@@ -40,8 +41,11 @@ class Bridge:
         self.backend = _backend(store, rank, device)
         # Gloo sends from host memory only.
         self.device = device if self.backend == "nccl" else torch.device("cpu")
+        self.group: Any
         if self.backend == "nccl":
-            self.group = dist.ProcessGroupNCCL(store, rank.index, rank.count)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = PATIENCE
+            self.group = dist.ProcessGroupNCCL(store, rank.index, rank.count, options)
         else:
             self.group = dist.ProcessGroupGloo(store, rank.index, rank.count, PATIENCE)
 

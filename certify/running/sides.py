@@ -110,8 +110,8 @@ class Sides:
         if host != role:
             worker = self.open[host].workers[index]
         else:
-            name = "colocated" if self.colocated else role
-            name += f"-rank{index}" if count > 1 else ""
+            suffix = f"-rank{index}" if count > 1 else ""
+            name = ("colocated" if self.colocated else role) + suffix
             defaults = self.launchers.defaults
             command = Command(name, settings.python, settings.environment, defaults, neighbours)
             worker = self._spawn(launcher, command)
