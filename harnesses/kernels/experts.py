@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from harnesses.kernels.dispatch import INDICES, check
-from harnesses.kernels.grouped_linear import grouped_linear
+from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
+from harnesses.kernels.row_parallel_linear import Gather
 from harnesses.kernels.squared_relu import squared_relu
 from harnesses.kernels.swiglu import swiglu
 
@@ -19,6 +20,8 @@ def experts(
     w2: Tensor,
     activation: str = "swiglu",
     first_expert: int = 0,
+    slices: int = 1,
+    gather: Gather | None = None,
 ) -> Tensor:
     """Runs each row of `x[rows, H]` through its experts `ids[rows, k]`, giving [rows, k, H].
 
@@ -28,9 +31,12 @@ def experts(
 
     The weights are those of the E experts from `first_expert` on, and other experts' slots are
     zeros. The forward pass never waits for the device, so a CUDA graph can capture it.
+
+    For expert tensor parallelism, `slices` and `gather` fold the second product as they do in
+    `row_parallel_linear`. That waits for the device.
     """
     parts = grouped_linear, swiglu, squared_relu
-    return experts_from(*parts, x, ids, probs, w1, w2, activation, first_expert)
+    return experts_from(*parts, x, ids, probs, w1, w2, activation, first_expert, slices, gather)
 
 
 def experts_from(
@@ -44,6 +50,8 @@ def experts_from(
     w2: Tensor,
     activation: str = "swiglu",
     first_expert: int = 0,
+    slices: int = 1,
+    gather: Gather | None = None,
 ) -> Tensor:
     """`experts`, made of the given operators."""
     if activation not in ("swiglu", "squared_relu"):
@@ -69,5 +77,8 @@ def experts_from(
         hidden = swiglu(hidden[:, :inner], hidden[:, inner:], sorted_probs)
     else:
         hidden = squared_relu(hidden, sorted_probs)
-    outputs = grouped_linear(hidden, w2, offsets)
+    if slices == 1 and gather is None:
+        outputs = grouped_linear(hidden, w2, offsets)
+    else:
+        outputs = row_parallel_grouped_linear(hidden, w2, offsets, slices, gather)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).view(*ids.shape, width)

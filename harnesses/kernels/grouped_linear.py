@@ -9,6 +9,7 @@ from torch import Tensor
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.linear import linear_backward
+from harnesses.kernels.row_parallel_linear import Gather
 
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -34,6 +35,31 @@ def unfused_grouped_linear(
     return out
 
 
+def row_parallel_grouped_linear(
+    x: Tensor, weight: Tensor, offsets: Tensor, slices: int, gather: Gather | None
+) -> Tensor:
+    """`grouped_linear` with each row's bits from `row_parallel_linear`. Waits for the device."""
+    _check(x, weight, offsets)
+    if slices < 1 or x.shape[1] % slices:
+        raise ValueError(
+            f"experts: slices={slices} does not divide I={x.shape[1]}. Use a positive divisor."
+        )
+    operands = unit_stride(x), unit_stride(weight), offsets
+    return differentiable(_folded, _backward, *operands, slices, gather)
+
+
+def _folded(
+    x: Tensor, weight: Tensor, offsets: Tensor, slices: int, gather: Gather | None
+) -> Tensor:
+    partials = x.new_zeros((slices, x.shape[0], weight.shape[1]), dtype=torch.float32)
+    for expert, rows in _groups(offsets):
+        pairs = zip(x[rows].chunk(slices, 1), weight[expert].chunk(slices, 1), strict=True)
+        for partial, pair in zip(partials, pairs, strict=True):
+            partial[rows] = backend(x).matmul(*pair, None, torch.float32)
+    first, *others = partials if gather is None else gather(partials)
+    return sum(others, start=first).to(x.dtype)
+
+
 def _check(x: Tensor, weight: Tensor, offsets: Tensor) -> None:
     check("grouped_linear: x", x, ("rows", "K"))
     check("grouped_linear: weight", weight, ("E", "N", x.shape[1]), (x.dtype,), beside=x)
@@ -46,8 +72,10 @@ def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
             yield expert, slice(start, end)
 
 
-def _backward(grad: Tensor, x: Tensor, weight: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+def _backward(
+    grad: Tensor, x: Tensor, weight: Tensor, offsets: Tensor, *_: object
+) -> tuple[Tensor, Tensor]:
     grad_x, grad_weight = torch.zeros_like(x), torch.zeros_like(weight)
     for expert, rows in _groups(offsets):
-        grad_x[rows], grad_weight[expert], _ = linear_backward(grad[rows], x[rows], weight[expert])
+        grad_x[rows], grad_weight[expert] = linear_backward(grad[rows], x[rows], weight[expert])[:2]
     return grad_x, grad_weight

@@ -1,0 +1,98 @@
+"""Feed Megatron's padded, packed and paged batches to the attention kernel."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harnesses.kernels import AttentionBatch, Kernels
+from harnesses.megatron.compat import layers, require
+
+
+def use_attention(module: Any, kernels: Kernels) -> None:
+    """Put the kernel where a self-attention layer calls FlashAttention or its core attention."""
+    require(module, "flash_decode_and_prefill", "get_softmax_scale")
+    module.core_attention.forward = partial(_uncached, kernels, module)
+    module.flash_decode_and_prefill = partial(_paged, kernels, module)
+
+
+def self_attention(
+    kernels: Kernels,
+    table: Tensor,
+    module: Any,
+    hidden: Tensor,
+    attention_mask: Tensor | None = None,
+    inference_context: Any = None,
+    packed_seq_params: Any = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """The layer's forward pass with our RoPE, on [length, batch, hidden]. It is always causal."""
+    context = inference_context
+    q, k, v = module.get_query_key_value_tensors(hidden)
+    length, batch = q.shape[:2]
+    if context is not None:
+        positions = context.current_input_and_position_ids()[1][0]
+    else:
+        positions = torch.arange(length * batch, device=q.device) // batch
+        if packed_seq_params is not None:
+            offsets = _packed_offsets(packed_seq_params)
+            positions -= offsets[torch.searchsorted(offsets, positions, right=True) - 1]
+    q, k = (kernels.rope(it.flatten(0, 1), positions, table).view(it.shape) for it in (q, k))
+    if context is None:
+        output = module.core_attention(q, k, v, None, packed_seq_params=packed_seq_params)
+    else:
+        keys, values, pages = layers.cached(module, context, q, k, v)
+        offsets, most = context.cu_query_lengths()
+        lengths = context.cu_kv_lengths()[1]
+        output = _paged(kernels, module, q, keys, values, most, 0, offsets, None, lengths, pages)
+    return module.linear_proj(output.reshape(length, batch, -1))
+
+
+def _uncached(
+    kernels: Kernels,
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    packed_seq_params: Any = None,
+    **unused: Any,
+) -> Tensor:
+    scale = module.get_softmax_scale(q)
+    if packed_seq_params is not None:
+        offsets = _packed_offsets(packed_seq_params)
+        batch = AttentionBatch(offsets, offsets.diff(), len(q), key_offsets=offsets)
+        rows = (it.flatten(0, -3) for it in (q, k, v))
+        return kernels.attention(*rows, batch, scale).view(len(q), 1, -1)
+    length, sequences = q.shape[:2]
+    offsets = torch.arange(sequences + 1, dtype=torch.int32, device=q.device) * length
+    batch = AttentionBatch(offsets, offsets.diff(), length, key_offsets=offsets)
+    rows = (it.transpose(0, 1).flatten(0, 1) for it in (q, k, v))
+    output = kernels.attention(*rows, batch, scale)
+    return output.view(sequences, length, -1).transpose(0, 1).contiguous()
+
+
+def _paged(
+    kernels: Kernels,
+    module: Any,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    max_queries: int,
+    max_keys: int,
+    query_offsets: Tensor,
+    key_offsets: Tensor | None,
+    key_lengths: Tensor,
+    pages: Tensor,
+    *unused: Any,
+    **also_unused: Any,
+) -> Tensor:
+    batch = AttentionBatch(query_offsets, key_lengths, int(max_queries), block_table=pages)
+    return kernels.attention(q[:, 0], keys, values, batch, module.get_softmax_scale(q))[:, None]
+
+
+def _packed_offsets(packing: Any) -> Tensor:
+    """Padding after a sequence counts as more of it: causal attention keeps it harmless."""
+    padded = packing.cu_seqlens_q_padded
+    return (packing.cu_seqlens_q if padded is None else padded).int()

@@ -1,0 +1,64 @@
+"""Build one rank's `GPTModel` from Megatron's own layer specs. Its weights are not yet set."""
+
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
+    enable_batch_invariant_mode,
+)
+
+from certify.protocol import Setup
+from harnesses.megatron.compat.layers import torch_norm
+
+VOCABULARY_MULTIPLE = 128  # For each TP rank: Megatron's `make_vocab_size_divisible_by`.
+
+
+def build_network(
+    setup: Setup, architecture: Any, config: Any, groups: Any, device: torch.device
+) -> Any:
+    if config.batch_invariant_mode:
+        enable_batch_invariant_mode(
+            config.batch_invariant_backend, config.batch_invariant_collective
+        )
+    # Nothing is random here, so the tracker that keeps no state serves training too.
+    model_parallel_cuda_manual_seed(0, inference_rng_tracker=True)
+    multiple, rope = VOCABULARY_MULTIPLE * setup.config.row_slices, architecture.rope_parameters
+    network = GPTModel(
+        config,
+        _block_spec(setup, config, groups),
+        vocab_size=-(-architecture.vocab_size // multiple) * multiple,
+        max_sequence_length=architecture.max_position_embeddings,
+        pre_process=groups.pp.rank() == 0,
+        post_process=groups.pp.rank() == groups.pp.size() - 1,
+        share_embeddings_and_output_weights=architecture.tie_word_embeddings,
+        position_embedding_type="rope",
+        rotary_base=rope["rope_theta"],
+        rope_scaling=rope["rope_type"] == "llama3",
+        rope_scaling_factor=rope.get("factor", 1.0),
+        pg_collection=groups,
+    ).to(device, config.params_dtype)
+    with torch.no_grad():  # No checkpoint fills the vocabulary's padding.
+        for parameter in network.parameters():
+            if getattr(parameter, "is_embedding_or_output_parameter", False):
+                parameter.zero_()
+    return network
+
+
+def _block_spec(setup: Setup, config: Any, groups: Any) -> Any:
+    with_te = config.transformer_impl == "transformer_engine"
+    block = get_gpt_decoder_block_spec(config, with_te, pp_rank=groups.pp.rank())
+    local = config.transformer_impl == "local"
+    if local:
+        block.layer_norm = torch_norm
+    for layer in (spec.submodules for spec in block.layer_specs):
+        attention = layer.self_attention.submodules
+        if local:
+            layer.input_layernorm = layer.pre_mlp_layernorm = torch_norm
+        if setup.side.stack == "invariant" or "attention" in setup.side.kernels:
+            attention.core_attention = lambda **_: torch.nn.Module()  # `use_attention` fills it.
+        if local and config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = torch_norm
+    return block

@@ -1,0 +1,57 @@
+"""The insides of Megatron's layers, and the libraries that they find."""
+
+import copy
+from typing import Any
+
+import torch
+from megatron.core.extensions import transformer_engine
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.transformer import attention
+
+from harnesses.megatron.compat import require
+
+# What `flash_attention_version` may be here, best first.
+FLASH_VERSIONS = [
+    version
+    for version, found in [
+        (4, attention.HAVE_FA4),
+        (3, attention.HAVE_FA3),
+        (2, attention.flash_attn_varlen_func is not None),
+    ]
+    if found
+]
+HAVE_TE: bool = transformer_engine.HAVE_TE
+
+
+def waive_flash_attention() -> None:
+    """Attention asserts that FlashAttention is there, even once ours has taken its place."""
+    attention.HAVE_FA4 = True
+
+
+def torch_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
+    """Megatron's own, which refuses sequence parallelism only for want of this mark."""
+    whole = copy.copy(config)
+    whole.sequence_parallel = False
+    norm = WrappedTorchNorm(whole, hidden_size, eps)
+    norm.weight.sequence_parallel = config.sequence_parallel
+    return norm
+
+
+def cached(module: Any, context: Any, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Append keys and values to the cache. Returns its key pages, value pages and block table."""
+    require(module, "_adjust_key_value_for_inference")
+    _, keys, values, _, _, table = module._adjust_key_value_for_inference(context, q, k, v, None)
+    return keys, values, table
+
+
+def expert_weights(experts: Any, linear: str) -> list[torch.nn.Parameter]:
+    """Each local expert's `linear_fc1` or `linear_fc2`, from a sequential or a grouped MLP."""
+    if hasattr(experts, "local_experts"):
+        return [getattr(expert, linear).weight for expert in experts.local_experts]
+    grouped = getattr(experts, linear)
+    return [getattr(grouped, f"weight{index}") for index in range(experts.num_local_experts)]
+
+
+def norm_weight(norm: Any, linear: Any) -> torch.nn.Parameter:
+    """Transformer Engine keeps a norm's weight in the linear that follows it."""
+    return norm.weight if hasattr(norm, "weight") else linear.layer_norm_weight

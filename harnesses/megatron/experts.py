@@ -1,0 +1,104 @@
+"""A mixture-of-experts layer whose bits do not depend on how its experts are spread over ranks.
+
+Megatron's dispatchers sum a token's experts rank by rank. Here each expert's output travels back
+on its own, and the token's rank sums them in one order.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel as parallel
+from torch import Tensor
+from torch.nn.functional import pad
+
+from harnesses.kernels import Kernels
+from harnesses.kernels.gradients import differentiable
+from harnesses.megatron.compat.layers import expert_weights
+from harnesses.megatron.groups import gatherer
+
+LINEARS = ("linear_fc1", "linear_fc2")
+
+
+@dataclass
+class Mixture:
+    kernels: Kernels
+    groups: Any
+    slices: int  # Of the experts' second linear, over all ranks.
+
+    def forward(self, layer: Any, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        probs, ids = layer.router(hidden)
+        x, tp = hidden.flatten(0, 1), self.groups.tp
+        # Without sequence parallelism all TP ranks have the same rows, so each takes a share.
+        shared = tp.size() > 1 and not layer.config.sequence_parallel
+        if shared:
+            padded = (pad(it, (0, 0, 0, -len(it) % tp.size())) for it in (x, ids, probs))
+            x, ids, probs = (parallel.scatter_to_sequence_parallel_region(it, tp) for it in padded)
+        if self.groups.tp_ep.size() == 1:
+            outputs = self._compute(layer, x, ids, probs)
+        else:
+            fixed = x.is_cuda and torch.cuda.is_current_stream_capturing()
+            outputs = self.exchange(layer, x, ids, probs, fixed)
+        y = self.kernels.combine(outputs)
+        if shared:
+            y = parallel.gather_from_sequence_parallel_region(y, False, tp)
+        return y[: hidden.shape[:2].numel()].view_as(hidden), None
+
+    def exchange(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor, fixed: bool) -> Tensor:
+        """Send each slot to every rank that holds a part of its expert, and bring the output back.
+
+        A CUDA graph needs `fixed` sizes, so then every slot goes to every rank.
+        """
+        group, parts = self.groups.tp_ep, self.groups.expt_tp.size()
+        slots = ids.numel()
+        first_holders = ids.flatten().long() // layer.num_local_experts * parts
+        holders = first_holders + torch.arange(parts, device=x.device)[:, None]  # [parts, slots]
+        if fixed:
+            leaving = torch.arange(slots * group.size(), device=x.device) % slots
+            places = holders * slots + leaving[:slots]
+            sent = received = None
+        else:
+            order = holders.flatten().argsort(stable=True)
+            leaving, places = order % slots, order.argsort().view(parts, slots)
+            counts = holders.flatten().bincount(minlength=group.size())
+            sent, received = counts.tolist(), parallel.all_to_all(group, counts).tolist()
+        payload = x[leaving // ids.shape[1]], ids.view(-1, 1)[leaving], probs.view(-1, 1)[leaving]
+        arrived = [parallel.all_to_all(group, it, received, sent) for it in payload]
+        outputs = self._compute(layer, *arrived)[:, 0]
+        copies = parallel.all_to_all(group, outputs, sent, received)[places]
+        # Every holder returns the same sum, and each needs its whole gradient.
+        first = differentiable(lambda it: it[0], lambda grad, it: [grad.expand_as(it)], copies)
+        return first.view(*ids.shape, -1)
+
+    def _compute(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+        weights = [stacked(expert_weights(layer.experts, linear)) for linear in LINEARS]
+        arguments: list[Any] = [x, ids, probs, *weights, "swiglu", layer.local_expert_indices[0]]
+        if self.slices > 1:
+            arguments += [self.slices // self.groups.expt_tp.size(), gatherer(self.groups.expt_tp)]
+        return self.kernels.experts(*arguments)
+
+
+def pack(experts: Any) -> None:
+    """Move the experts' weights next to each other, so that `stacked` copies nothing."""
+    for linear in LINEARS:
+        weights = expert_weights(experts, linear)
+        if not _adjacent(weights):
+            for weight, place in zip(weights, stacked([it.data for it in weights]), strict=True):
+                weight.data = place
+    if weights[0].is_cuda:
+        torch.cuda.empty_cache()
+
+
+def stacked(weights: list[Any]) -> Tensor:
+    if not _adjacent(weights):  # The distributed optimizer lays parameters out in its own order.
+        return torch.stack(weights)
+    first = weights[0].detach()
+    view = first.as_strided((len(weights), *first.shape), (first.numel(), *first.stride()))
+    return differentiable(lambda *_: view, lambda grad, *_: grad.unbind(), *weights)
+
+
+def _adjacent(weights: list[Any]) -> bool:
+    start, size = weights[0].data_ptr(), weights[0].nbytes
+    storages = {it.untyped_storage().data_ptr() for it in (weights[0], weights[-1])}
+    in_order = all(it.data_ptr() == start + index * size for index, it in enumerate(weights))
+    return in_order and len(storages) == 1

@@ -1,0 +1,205 @@
+"""The harness for `engine: megatron`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from megatron.core.inference.config import InferenceConfig
+from megatron.core.inference.utils import InferenceMode
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from certify.protocol import (
+    Capabilities,
+    Completion,
+    Feature,
+    Job,
+    Outcome,
+    Progress,
+    Setup,
+    UsageError,
+)
+from harnesses import distributed
+from harnesses.base import TorchHarness
+from harnesses.control import planted_difference
+from harnesses.megatron.attention import use_attention
+from harnesses.megatron.building import build_network
+from harnesses.megatron.compat import devices, engine, layers
+from harnesses.megatron.generation import Generation
+from harnesses.megatron.groups import check_layout, make_groups
+from harnesses.megatron.invariant import install
+from harnesses.megatron.passes import Passes
+from harnesses.megatron.placement import colocate
+from harnesses.megatron.routing import Routers
+from harnesses.megatron.scoring import Scoring
+from harnesses.megatron.settings import resolve
+from harnesses.megatron.shape import check_model
+from harnesses.megatron.training import Trainer
+from harnesses.megatron.weights import placements
+from harnesses.models.weights import Weights
+
+NATIVE_ALIGNMENT = 64  # Megatron's invariant kernels want token counts in multiples of this.
+
+
+class MegatronHarness(TorchHarness):
+    distributions = ("megatron-core", "transformer-engine", "flash-attn", "flash-attn-3")
+    capabilities = Capabilities(
+        stacks=("invariant", "native", "stock"),
+        placements=("dedicated", "colocated"),
+        parallelism=("tp", "pp", "ep", "etp", "dp", "sequence_parallel"),
+        router_replay=True,
+        updates=True,
+    )
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        super().__init__(setup, progress)
+        check_model(setup, self.architecture)
+        check_layout(setup, self.architecture)
+        self.chosen = resolve(setup, self.architecture, self.device)
+        self._sharing, self._model_settings = colocate(setup, self.architecture, self.device)
+        self.settings = self.chosen.as_json()
+        block = self.settings.get("block_size_tokens", 1)
+        self.capabilities = replace(self.capabilities, features=self._features(), cache_block=block)
+        self._engine: Any = None
+        if setup.side.stack == "stock" and not (layers.HAVE_TE and self.device.type == "cuda"):
+            self.substitutions.append("Megatron's local layers stand in for Transformer Engine's")
+
+    def _features(self) -> frozenset[Feature]:
+        settings = self.settings
+        features: dict[Feature, Any] = {"batching": True, "tied_routers": True}
+        if self.setup.role == "generation":
+            features |= {
+                "arrivals": True,
+                "preemption": not settings.get("paused_buffer_size_gb"),
+                "chunked_prefill": settings["enable_chunked_prefill"],
+                "prefix_cache": settings["enable_prefix_caching"],
+                "graphs": self.chosen.graphs,
+            }
+        else:
+            packs = self._own_attention or settings["transformer_impl"] != "local"
+            features |= {"gradients": True, "packing": packs}
+        return frozenset(feature for feature, on in features.items() if on)
+
+    @property
+    def _own_attention(self) -> bool:
+        return self.invariant or "attention" in self.setup.side.kernels
+
+    def load(self, beside: Any = None) -> None:
+        backend = distributed.join(self.setup.rank, self.device)
+        self.collectives = backend if self.setup.rank.count > 1 else None
+        self.substitutions += devices.substitutions(self.device, self.collectives)
+        if self.chosen.graphs and self.collectives == "gloo":
+            raise UsageError(
+                "CUDA graphs need a GPU for each rank. Set generation.options.cuda_graph_impl=none."
+            )
+        self.trainer = beside
+        if beside is not None and self._sharing:
+            self.network, self.routers, self.placed = beside.network, beside.routers, beside.placed
+            self.kernels, self.watch = beside.kernels, beside.watch
+            self.operators = beside.operators | ({"logprobs"} if self.invariant else set())
+            return
+        with self._stand_ins():
+            config = self._model_settings.build("model", TransformerConfig, **self.chosen.fixed)
+            groups = make_groups(self.setup)
+            self.network = build_network(self.setup, self.architecture, config, groups, self.device)
+        self._install_kernels()
+        self.routers = Routers(self.network, self.invariant)
+        self.placed = placements(self.network, self.architecture)
+        weights = Weights(self.setup.model)
+        for name, placement in self.placed.items():
+            placement.write(weights.load(name, placement.shape, self.device))
+            self.progress(0)
+
+    def _install_kernels(self) -> None:
+        if self.invariant:
+            slices = self.setup.config.row_slices, self.setup.config.expert_slices
+            self.operators = install(self.network, self.architecture, self.kernels, *slices)
+            if self.network.post_process or self.setup.role == "generation":
+                self.operators.add("logprobs")
+        elif self._own_attention:
+            layers.waive_flash_attention()
+            self.operators = {"attention"}
+            for layer in self.network.decoder.layers:
+                use_attention(layer.self_attention, self.kernels)
+
+    def generate(self, job: Job) -> Outcome:
+        self.network.eval()
+        with self._running(job) as passes, InferenceMode.active(), torch.no_grad():
+            if self._engine is None:
+                self._engine = self._start_engine()
+            completions = Generation(self._engine, passes, self.device).run()
+        return passes.recorder.outcome(completions)
+
+    def _start_engine(self) -> Any:
+        groups = self.network.pg_collection
+        config = self.chosen.build("inference", InferenceConfig, pg_collection=groups)
+        if self.chosen.graphs:
+            self.routers.prepare_graphs(config.max_tokens)
+            # Graphs hold the parameters' addresses, and the distributed optimizer moves them.
+            training: Any = self.trainer
+            if self._sharing and training.settings["use_distributed_optimizer"]:
+                training.prepare_updates()
+        watch = self.watch if self.invariant else nullcontext()
+        return engine.start(self.network, config, self.invariant, watch)
+
+    def score(self, job: Job) -> Outcome:
+        with self._running(job) as passes, ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(job.schedule.gradients))
+            # No backward pass follows, so the autograd graph need keep no activations.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, _forget))
+            if job.control and self.network.pre_process:
+                stack.enter_context(planted_difference(self.network.decoder.layers[0]))
+            completions = self._scoring(passes).run(self.network)
+        return passes.recorder.outcome(completions)
+
+    def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
+        with self._running(job) as passes, torch.enable_grad():
+            completions = self.optimization.step(self._scoring(passes), advantages, old)
+        return passes.recorder.outcome(completions)
+
+    def prepare_updates(self) -> None:
+        config = self.setup.config
+        if config.steps or config.suite == "full":
+            with torch.enable_grad():
+                self.optimization  # noqa: B018
+
+    @cached_property
+    def optimization(self) -> Trainer:
+        grpo = self.setup.config.grpo
+        return Trainer(self.network, self.chosen, grpo.learning_rate, grpo.clip)
+
+    def weight_names(self) -> list[str]:
+        return list(self.placed)
+
+    def read_weight(self, name: str) -> torch.Tensor:
+        return self.placed[name].read()
+
+    def write_weight(self, name: str, tensor: torch.Tensor) -> None:
+        self.placed[name].write(tensor)
+
+    def weights_changed(self) -> None:
+        if self._engine is not None:
+            with self._stand_ins():
+                self._engine.reset()
+
+    def _scoring(self, passes: Passes) -> Scoring:
+        self.network.train()
+        side = self.setup.side
+        alignment = side.layout.tp if side.layout.sequence_parallel else 1
+        alignment *= NATIVE_ALIGNMENT if side.stack == "native" else 1
+        return Scoring(self.network, passes, alignment, self.device)
+
+    @contextmanager
+    def _running(self, job: Job) -> Iterator[Passes]:
+        with self._stand_ins(), self.recording(job) as recorder:
+            watch = self.watch if self.invariant else None
+            yield Passes(recorder, self.readout(job), self.routers, watch, self.progress)
+
+    def _stand_ins(self) -> AbstractContextManager:
+        return devices.stand_ins(self.device, self.collectives)
+
+
+def _forget(value: Any) -> Any:
+    return None

@@ -1,0 +1,111 @@
+"""Scoring: the training forward pass, with each batch as a microbatch of Megatron's schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from certify.protocol import Completion, Launch, Request
+from harnesses.megatron.groups import rotated
+from harnesses.megatron.passes import Passes
+from harnesses.readout import split
+from harnesses.recorder import RowKeys
+
+# From a batch's requests and the processed logprobs of their tokens, to its share of the loss.
+Loss = Callable[[Sequence[Request], torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """Requests laid out as [batch, length]: a row for each, or all in one row."""
+
+    requests: Sequence[Request]
+    starts: list[tuple[int, int]]  # Each request's row and first column.
+    tokens: np.ndarray
+    keys: RowKeys  # [batch, length, 2]
+    rows: int  # Before alignment.
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], packed: bool, alignment: int) -> "Microbatch":
+        lengths = [len(request.sequence) for request in requests]
+        if packed:
+            starts = [(0, int(column)) for column in np.cumsum([0, *lengths[:-1]])]
+        else:
+            starts = [(row, 0) for row in range(len(requests))]
+        batch, length = (1, sum(lengths)) if packed else (len(requests), max(lengths))
+        tokens = np.zeros((batch, length + -length % alignment), np.int64)
+        keys = np.full((*tokens.shape, 2), (-1, 0))
+        for request, size, (row, first) in zip(requests, lengths, starts, strict=True):
+            place = np.s_[row, first : first + size]
+            tokens[place] = request.sequence
+            keys[place][:, 0], keys[place][:, 1] = request.id, range(size)
+        return cls(requests, starts, tokens, keys, batch * length)
+
+    def packing(self, device: torch.device) -> Any:
+        """The rows added for alignment form a sequence of their own."""
+        bounds = sorted({*(first for _, first in self.starts), self.rows, self.tokens.size})
+        offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
+        longest = int(np.diff(bounds).max())
+        return PackedSeqParams("thd", offsets, offsets, max_seqlen_q=longest, max_seqlen_kv=longest)
+
+
+class Scoring:
+    def __init__(self, network: Any, passes: Passes, alignment: int, device: torch.device) -> None:
+        self.network, self.passes, self.alignment, self.device = network, passes, alignment, device
+        self.job = passes.recorder.job
+        self.packed = self.job.schedule.padding == "packed"
+        self.results: dict[int, Completion] = {}
+
+    def run(self, model: Any, loss: Loss | None = None) -> list[Completion | None]:
+        """`model` is the network or a wrapper of it. With `loss`, the backward passes run too."""
+        requests = rotated(self.job.requests, self.network.pg_collection)
+        size = self.job.schedule.batch_size
+        batches = [requests[start : start + size] for start in range(0, len(requests), size)]
+        get_forward_backward_func()(
+            forward_step_func=partial(self._forward, loss),
+            data_iterator=(Microbatch.of(it, self.packed, self.alignment) for it in batches),
+            model=model,
+            num_microbatches=len(batches),
+            seq_length=None,  # Pipeline stages tell each other their shapes.
+            micro_batch_size=size,
+            forward_only=loss is None,
+        )
+        return [self.results.get(request.id) for request in self.job.requests]
+
+    def _forward(self, loss: Loss | None, batches: Iterator[Microbatch], model: Any) -> Any:
+        batch, events = next(batches), self.passes.recorder.activity.events
+        events["padding_rows"] += int((batch.keys[..., 0] < 0).sum())
+        if self.packed and len(batch.requests) > 1:
+            events["packed_sequences"] += len(batch.requests)
+        launch = Launch(
+            requests=len(batch.requests),
+            rows=batch.rows,
+            training=self.network.training,
+            gradients=torch.is_grad_enabled(),
+            prefill=True,
+        )
+        inputs = (torch.tensor(it, device=self.device) for it in (batch.tokens, batch.keys[..., 1]))
+        packing = batch.packing(self.device) if self.packed else None
+        # Megatron's hidden states are [length, batch, hidden].
+        with self.passes.launch(launch, batch.keys.swapaxes(0, 1).reshape(-1, 2)):
+            output = model(*inputs, None, packed_seq_params=packing, runtime_gather_output=True)
+        self.passes.progress(sum(request.new_tokens for request in batch.requests))
+        return output, partial(self._read, loss, batch)
+
+    def _read(self, loss: Loss | None, batch: Microbatch, logits: torch.Tensor) -> Any:
+        places = [
+            (row, first + position)
+            for request, (row, first) in zip(batch.requests, batch.starts, strict=True)
+            for position in request.positions
+        ]
+        rows, columns = np.array(places).T
+        tokens = torch.tensor(batch.tokens[rows, columns], device=self.device)
+        whole, logprobs = self.passes.readout.read_for_loss(logits[rows, columns - 1], tokens)
+        parts = split(whole, [request.new_tokens for request in batch.requests])
+        self.results |= {it.id: part for it, part in zip(batch.requests, parts, strict=True)}
+        return loss(batch.requests, logprobs) if loss else logprobs.new_zeros(()), {}

@@ -1,0 +1,94 @@
+"""The settings of Megatron that follow from a Hugging Face config, the layout and the precision."""
+
+from typing import Any
+
+import torch
+
+from certify.protocol import Setup, UsageError
+from harnesses import platform
+from harnesses.models.architecture import check_invariant, head_size
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+# Megatron's Llama 3 scaling has these built in.
+LLAMA3_ROPE = {
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def check_model(setup: Setup, architecture: Any) -> None:
+    kind, rope = architecture.model_type, architecture.rope_parameters
+    if kind not in MODEL_TYPES:
+        raise UsageError(
+            f"{setup.model.name} has model_type {kind!r}, which engine=megatron does not load. "
+            f"Use one of {', '.join(MODEL_TYPES)}, or {setup.role}.engine=transformers."
+        )
+    invariant = setup.side.stack == "invariant"
+    llama3 = rope["rope_type"] == "llama3" and LLAMA3_ROPE.items() <= rope.items()
+    gaps = {
+        "attention_bias": getattr(architecture, "attention_bias", False),
+        "mlp_bias": getattr(architecture, "mlp_bias", False),
+        f"the activation {architecture.hidden_act!r}": architecture.hidden_act != "silu",
+        "sliding-window attention": getattr(architecture, "use_sliding_window", False),
+        "attention dropout": architecture.attention_dropout,
+        "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
+        f"RoPE of type {rope['rope_type']!r}": not (
+            invariant or llama3 or rope["rope_type"] == "default"
+        ),
+    }
+    if missing := [gap for gap, present in gaps.items() if present]:
+        raise UsageError(
+            f"{setup.model.name} uses {' and '.join(missing)}, which engine=megatron does not "
+            f"load under stack={setup.side.stack}. Use {setup.role}.engine=transformers."
+        )
+    if invariant:
+        check_invariant(architecture)
+
+
+def fixed_settings(setup: Setup, architecture: Any, device: torch.device) -> dict[str, Any]:
+    layout, precision = setup.side.layout, setup.config.precision
+    dtype = platform.DTYPES[precision.dtype]
+    settings = {
+        "num_layers": architecture.num_hidden_layers,
+        "hidden_size": architecture.hidden_size,
+        "ffn_hidden_size": architecture.intermediate_size,
+        "num_attention_heads": architecture.num_attention_heads,
+        "num_query_groups": architecture.num_key_value_heads,
+        "kv_channels": head_size(architecture),
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": architecture.rms_norm_eps,
+        "qk_layernorm": architecture.model_type.startswith("qwen3"),
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": architecture.model_type == "qwen2",
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "perform_initialization": False,
+        "use_cpu_initialization": device.type == "cpu",
+        "variable_seq_lengths": layout.pp > 1,
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.etp,
+        "sequence_parallel": layout.sequence_parallel,
+    }
+    if architecture.model_type != "qwen3_moe":
+        return settings | {"moe_token_dispatcher_type": "alltoall"}
+    sparse = [
+        layer not in architecture.mlp_only_layers
+        and (layer + 1) % architecture.decoder_sparse_step == 0
+        for layer in range(architecture.num_hidden_layers)
+    ]
+    return settings | {
+        "num_moe_experts": architecture.num_experts,
+        "moe_router_topk": architecture.num_experts_per_tok,
+        "moe_ffn_hidden_size": architecture.moe_intermediate_size,
+        "moe_layer_freq": [int(it) for it in sparse],
+        "moe_router_pre_softmax": not architecture.norm_topk_prob,
+        "moe_router_dtype": precision.router,
+    }

@@ -1,0 +1,136 @@
+"""Where each tensor of a Hugging Face checkpoint lies in one rank's shards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harnesses.megatron.compat.layers import expert_weights, norm_weight
+from harnesses.megatron.groups import gather
+from harnesses.models.architecture import head_size
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Megatron fuses tensors by interleaving them, and then gives each rank an equal shard.
+
+    Along `dim`, the joined shards hold this tensor's `length` entries in runs of `run`. The first
+    run begins at `start`, and the others follow at intervals of `period`.
+    """
+
+    parameter: Tensor
+    group: Any  # None where every rank has the whole.
+    dim: int
+    length: int
+    start: int
+    run: int
+    period: int
+
+    @property
+    def shape(self) -> list[int]:
+        shape = list(self.parameter.shape)
+        shape[self.dim] = self.length
+        return shape
+
+    def read(self) -> Tensor:
+        joined = self.parameter.detach()
+        if self.group is not None:
+            joined = gather(self.group, joined, self.dim)
+        if self.run == self.length:
+            return joined.narrow(self.dim, self.start, self.length)
+        return joined.index_select(self.dim, self._indices(0, joined.shape[self.dim])[1])
+
+    def write(self, tensor: Tensor) -> None:
+        shard = self.parameter.detach()
+        size = shard.shape[self.dim]
+        ours, places = self._indices(0 if self.group is None else self.group.rank() * size, size)
+        shard.index_copy_(self.dim, places, tensor.to(shard).index_select(self.dim, ours))
+
+    def _indices(self, first: int, size: int) -> tuple[Tensor, Tensor]:
+        pattern = self.length, self.start, self.run, self.period
+        return _indices(*pattern, first, size, self.parameter.device)
+
+
+@cache
+def _indices(
+    length: int, start: int, run: int, period: int, first: int, size: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The entries that fall within `size` places from `first`, and where they fall."""
+    entries = torch.arange(length)
+    places = start + entries // run * period + entries % run - first
+    inside = (places >= 0) & (places < size)
+    return entries[inside].to(device), places[inside].to(device)
+
+
+def placements(network: Any, architecture: Any) -> dict[str, Placement]:
+    groups, vocabulary = network.pg_collection, architecture.vocab_size
+    found = {}
+    if network.pre_process:
+        embeddings = network.embedding.word_embeddings.weight
+        found["model.embed_tokens.weight"] = _plain(embeddings, groups.tp, 0, vocabulary)
+    for layer in network.decoder.layers:
+        for name, placement in _layer(layer, groups, architecture):
+            found[f"model.layers.{layer.layer_number - 1}.{name}"] = placement
+    if network.post_process:
+        found["model.norm.weight"] = _plain(network.decoder.final_layernorm.weight)
+        # With tied embeddings, a pipeline's last stage has a copy of them.
+        if (head := network.output_layer.weight) is not None:
+            name = "model.embed_tokens" if architecture.tie_word_embeddings else "lm_head"
+            found[f"{name}.weight"] = _plain(head, groups.tp, 0, vocabulary)
+    placed = {id(placement.parameter) for placement in found.values()}
+    left = [name for name, it in network.named_parameters() if id(it) not in placed and it.numel()]
+    if left:
+        raise ValueError(f"The checkpoint has no counterpart of Megatron's {left[0]}.")
+    return found
+
+
+def _layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
+    attention, mlp = layer.self_attention, layer.mlp
+    qkv = attention.linear_qkv
+    yield "input_layernorm.weight", _plain(norm_weight(layer.input_layernorm, qkv))
+    # Each key head comes after its query heads, and before its value head.
+    size, kv_heads = head_size(architecture), architecture.num_key_value_heads
+    queries = size * architecture.num_attention_heads // kv_heads
+    for kind in ("weight", "bias") if layer.config.add_qkv_bias else ("weight",):
+        for name, start, run in (
+            ("q", 0, queries),
+            ("k", queries, size),
+            ("v", queries + size, size),
+        ):
+            pattern = run * kv_heads, start, run, queries + 2 * size
+            yield (
+                f"self_attn.{name}_proj.{kind}",
+                Placement(getattr(qkv, kind), groups.tp, 0, *pattern),
+            )
+    yield "self_attn.o_proj.weight", _plain(attention.linear_proj.weight, groups.tp, 1)
+    if layer.config.qk_layernorm:
+        yield "self_attn.q_norm.weight", _plain(attention.q_layernorm.weight)
+        yield "self_attn.k_norm.weight", _plain(attention.k_layernorm.weight)
+    norm = norm_weight(layer.pre_mlp_layernorm, getattr(mlp, "linear_fc1", None))
+    yield "post_attention_layernorm.weight", _plain(norm)
+    if not layer.is_moe_layer:
+        yield from _mlp("mlp", mlp.linear_fc1.weight, mlp.linear_fc2.weight, groups.tp)
+        return
+    yield "mlp.gate.weight", _plain(mlp.router.weight)
+    firsts, seconds = (expert_weights(mlp.experts, name) for name in ("linear_fc1", "linear_fc2"))
+    for expert, first, second in zip(mlp.local_expert_indices, firsts, seconds, strict=True):
+        yield from _mlp(f"mlp.experts.{expert}", first, second, groups.expt_tp)
+
+
+def _mlp(path: str, first: Tensor, second: Tensor, group: Any) -> Iterator[tuple[str, Placement]]:
+    """Each rank has its part of the gate, and then its part of the up projection."""
+    run = len(first) // 2
+    for name, start in ("gate_proj", 0), ("up_proj", run):
+        yield (
+            f"{path}.{name}.weight",
+            Placement(first, group, 0, run * group.size(), start, run, 2 * run),
+        )
+    yield f"{path}.down_proj.weight", _plain(second, group, 1)
+
+
+def _plain(parameter: Tensor, group: Any = None, dim: int = 0, length: int = 0) -> Placement:
+    length = length or parameter.shape[dim] * (1 if group is None else group.size())
+    return Placement(parameter, group, dim, length, 0, length, length)
