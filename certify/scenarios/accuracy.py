@@ -8,6 +8,7 @@ from certify.comparison.accuracy import MIN_TOKENS
 from certify.protocol import Job, Request, Sampling, Schedule
 from certify.scenarios.scenario import Workload
 
+LONG_PROMPT = 2048
 PASSAGE = """\
 The harbour at the mouth of the river freezes for about nine weeks each winter. During that time \
 the ferry is hauled onto the slip, and the crew replace whatever the summer has worn out: ropes, \
@@ -54,15 +55,24 @@ def noise_tokens(label: str, count: int, vocabulary: int) -> tuple[int, ...]:
     return tuple(int.from_bytes(word, "little") % vocabulary for word in words)
 
 
-def accuracy_job(workload: Workload, passage: Sequence[int] | None) -> Job:
-    """Score the tokenised passage. Synthetic weights know no language, and take noise instead."""
+def accuracy_job(workload: Workload, passage: Sequence[int] | None, thorough: bool = False) -> Job:
+    """Score the tokenised passage. Synthetic weights know no language, and take noise instead.
+
+    The larger suites also run long contexts and a temperature, so `thorough` checks those too.
+    """
     tokens = itertools.cycle(
         passage or noise_tokens("accuracy", 2 * MIN_TOKENS, workload.vocabulary)
     )
+
+    def take(count: int) -> tuple[int, ...]:
+        return tuple(itertools.islice(tokens, count))
+
     length = min(MIN_TOKENS, workload.context - 1)
-    requests = [
-        Request(index, (next(tokens),), length, tuple(itertools.islice(tokens, length)))
-        for index in range(-(-MIN_TOKENS // length))
-    ]
+    prompts = [1] * -(-MIN_TOKENS // length)
+    temperature = workload.sampling.temperature
+    if thorough:
+        prompts.append(min(LONG_PROMPT, workload.context - length))
+        temperature = 0.7 if temperature == 1 else temperature
+    requests = [Request(id, take(size), length, take(length)) for id, size in enumerate(prompts)]
     # Truncation would give most fixed tokens a logprob of -inf.
-    return Job(requests, Sampling(temperature=workload.sampling.temperature), Schedule(1))
+    return Job(requests, Sampling(temperature=temperature), Schedule(1))

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from certify.config.schema import Role
-from certify.protocol import Feature, Request, Sampling, Schedule
+from certify.protocol import Feature, Request, Schedule
 from certify.scenarios import expectations as expect
 from certify.scenarios.accuracy import noise_tokens
 from certify.scenarios.scenario import Expectation, Plan, Scenario, Workload
@@ -56,19 +57,15 @@ class Planner:
         generation: Schedule = ALONE,
         scoring: Schedule = ALONE,
         expectations: Sequence[Expectation] = (),
-        sampling: Sampling | None = None,
-        fresh_process: bool = False,
-        tied_routers: bool = False,
         to: list[Scenario] | None = None,
+        **fields: Any,
     ) -> None:
         """Add a scenario, expecting to see whatever its schedules ask for, or say why not.
 
-        `to` is a list that takes it in place of the plan's own.
+        `to` is a list that takes it in place of the plan's own. `fields` are the scenario's.
         """
-        sampling = sampling or self.workload.sampling
-        scenario = Scenario(
-            name, requests, sampling, generation, scoring, (), fresh_process, tied_routers
-        )
+        scenario = Scenario(name, requests, self.workload.sampling, generation, scoring)
+        scenario = replace(scenario, **fields)
         demands = list(_demands(scenario))
         for role, feature, _ in demands:
             if not self.has(role, feature):

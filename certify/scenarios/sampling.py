@@ -1,10 +1,15 @@
 """Each way of processing logits, alone and together, whatever the config samples with."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from certify.protocol import Sampling, Schedule
+import numpy as np
+
+from certify.protocol import Completion, Sampling, Schedule
 from certify.scenarios.planner import Planner
 
+ROUNDING = 1e-3
 # No temperature is a power of two, by which dividing would be exact.
 SETTINGS: dict[str, dict[str, Any]] = {
     "plain-sampling": {},
@@ -20,4 +25,16 @@ def sampling(planner: Planner) -> None:
     for name, settings in SETTINGS.items():
         requests = [planner.request(3 + index, 8) for index in range(12)]
         chosen = Sampling(seed=planner.workload.sampling.seed, **settings)
-        planner.add(name, requests, Schedule(12), Schedule(5), sampling=chosen)
+        audit = partial(_audit, chosen)
+        planner.add(name, requests, Schedule(12), Schedule(5), sampling=chosen, audit=audit)
+
+
+def _audit(sampling: Sampling, completions: Sequence[Completion]) -> list[str]:
+    """The sides also agree when both ignore a setting."""
+    # Without a temperature, this is the share of the probability that truncation kept.
+    kept = np.exp(np.concatenate([it.logprobs - it.processed for it in completions]))
+    if sampling.processes and (np.abs(kept - 1) < ROUNDING).all():
+        return ["the sampling settings changed no logprob"]
+    if sampling.top_k is None and sampling.top_p < 1 and (kept < sampling.top_p - ROUNDING).any():
+        return ["top-p kept less than its share of the probability"]
+    return []

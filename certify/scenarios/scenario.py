@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from certify.config.schema import Role
-from certify.protocol import Activity, Capabilities, Request, Sampling, Schedule
+from certify.protocol import Activity, Capabilities, Completion, Request, Sampling, Schedule
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Scenario:
     expectations: Sequence[Expectation] = ()
     fresh_process: bool = False  # Both sides restart before it.
     tied_routers: bool = False  # On both sides, experts' router rows are equal in groups.
+    # For what only generation's results can show: it returns the complaints.
+    audit: Callable[[Sequence[Completion]], list[str]] = lambda completions: []
 
 
 @dataclass
