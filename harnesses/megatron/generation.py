@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ class Generation:
     def __init__(self, engine: Any, passes: Passes, device: torch.device) -> None:
         self.engine, self.passes, self.device = engine, passes, device
         self.job, self.events = passes.recorder.job, passes.recorder.activity.events
-        self.requests = {request.id: request for request in self.job.requests}
+        # The engine's ids have 32 bits, so it knows a request by its place in the job.
+        self.requests = dict(enumerate(self.job.requests))
         self.steps: dict[int, list[Completion]] = {id: [] for id in self.requests}
         self.reached = dict.fromkeys(self.requests, 0)  # The positions computed so far.
 
@@ -28,16 +30,16 @@ class Generation:
         engine, schedule = self.engine, self.job.schedule
         if not schedule.warm:
             engine.reset()
-        order = rotated(self.job.requests, engine.pg_collection)
-        waiting = deque(sorted(order, key=lambda request: request.arrival))
+        order = rotated(list(self.requests), engine.pg_collection)
+        waiting = deque(sorted(((self.requests[id].arrival, id) for id in order), key=itemgetter(0)))
         most = min(schedule.batch_size, schedule.token_budget or schedule.batch_size)
         evicted, step = engine.evicted_request_count, 0
         with limited(engine, schedule), observed(engine, self._launch, self._sample):
             while self._any_rank(bool(waiting or engine.requests)):
                 if waiting and not engine.requests:
-                    step = max(step, waiting[0].arrival)
-                while waiting and waiting[0].arrival <= step and len(engine.requests) < most:
-                    self._submit(waiting.popleft().id)
+                    step = max(step, waiting[0][0])
+                while waiting and waiting[0][0] <= step and len(engine.requests) < most:
+                    self._submit(waiting.popleft()[1])
                 if engine.requests:
                     self._step()
                 else:
@@ -77,7 +79,8 @@ class Generation:
     def _launch(self, run: Pass) -> AbstractContextManager:
         keys, row = np.full((run.padded_rows, 2), (-1, 0)), 0
         for id, first, rows in run.spans:
-            keys[row : row + rows, 0], keys[row : row + rows, 1] = id, range(first, first + rows)
+            keys[row : row + rows, 0] = self.requests[id].id
+            keys[row : row + rows, 1] = range(first, first + rows)
             row += rows
             if first > self.reached[id]:
                 self.events["cache_hit_tokens"] += first - self.reached[id]

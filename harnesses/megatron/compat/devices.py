@@ -51,6 +51,7 @@ def _cpu_patches() -> Patches:
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
+        (torch.Tensor, "type", _cuda_type),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in FACTORIES),
         (RotaryEmbedding, "_get_cached_emb", _uncached_angles),
         (dynamic_context, "triton_append_key_value_cache", None),
@@ -79,6 +80,12 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*arguments, **options)
 
     return make
+
+
+def _cuda_type(tensor: Any, *arguments: Any, **options: Any) -> Any:
+    """The optimizers know a parameter's dtype by its CUDA type's name."""
+    found = torch._C.TensorBase.type(tensor, *arguments, **options)
+    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
 
 def _uncached_angles(module: Any, length: int, offset: int, *_: Any) -> Any:

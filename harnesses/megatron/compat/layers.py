@@ -26,6 +26,13 @@ HAVE_TE: bool = transformer_engine.HAVE_TE
 def waive_flash_attention() -> None:
     """Attention asserts that FlashAttention is there, even once ours has taken its place."""
     attention.HAVE_FA4 = True
+    if attention.rearrange is None:  # einops comes with FlashAttention.
+        attention.rearrange = _merge_heads
+
+
+def _merge_heads(x: torch.Tensor, pattern: str) -> torch.Tensor:
+    assert pattern == "s b h d -> s b (h d)"
+    return x.flatten(2)
 
 
 def torch_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
