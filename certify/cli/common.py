@@ -1,11 +1,32 @@
 """Options and output that the commands share."""
 
 import json
+import sys
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from certify.errors import UsageError
+
+if TYPE_CHECKING:
+    from certify.views.page import Page
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    MARKDOWN = "markdown"
+    HTML = "html"
+    JUNIT = "junit"
+    CSV = "csv"
+
+
+FormatOption = Annotated[Format, typer.Option("--format", help="How to lay the result out.")]
+TrustOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Public keys to trust. Without it, this user's own."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 KeyOption = Annotated[
     Path | None,
@@ -21,3 +42,36 @@ FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run's fol
 def print_json(document: object) -> None:
     """Print plain data as ASCII, so that no control character reaches a terminal."""
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
+
+
+def require_one_format(form: Format, as_json: bool) -> None:
+    if as_json and form != Format.TEXT:
+        raise UsageError(f"--json and --format {form} both ask for stdout. Pass one of them.")
+
+
+def print_formatted(page: "Page", form: Format, command: str) -> None:
+    """Each format imports only what it needs."""
+    match form:
+        case Format.TEXT:
+            from rich.console import Console
+
+            from certify.views.text import print_page
+
+            print_page(page, Console())
+        case Format.MARKDOWN:
+            from certify.views.markdown import markdown
+
+            sys.stdout.write(markdown(page))
+        case Format.HTML:
+            from certify.views.html import html
+
+            sys.stdout.write(html(page))
+        case Format.JUNIT:
+            from certify.views.junit import junit
+
+            sys.stdout.write(junit(page, command))
+        case Format.CSV:
+            from certify.views.tables import write_csv
+
+            write_csv(page.records, sys.stdout)
+    sys.stdout.flush()

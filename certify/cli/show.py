@@ -1,34 +1,40 @@
 import sys
-from enum import StrEnum
-from typing import Annotated
+from dataclasses import replace
 
-import typer
-
-from certify.cli.common import FolderArgument, JsonOption, print_json
+from certify.cli.common import (
+    FolderArgument,
+    Format,
+    FormatOption,
+    JsonOption,
+    print_formatted,
+    print_json,
+    require_one_format,
+)
 from certify.report import REPORT_FILE
-
-UNCHECKED = "The signature has not been checked: `certify verify` does that."
-
-
-class Format(StrEnum):
-    TEXT = "text"
 
 
 def show(
-    folder: FolderArgument,
-    format: Annotated[Format, typer.Option(help="How to lay the report out.")] = Format.TEXT,
-    as_json: JsonOption = False,
+    folder: FolderArgument, form: FormatOption = Format.TEXT, as_json: JsonOption = False
 ) -> None:
     """Print a run's report, whatever its verdict, without checking its signature."""
-    from rich.console import Console
+    from certify.report.read import parse_report, read_evidence, read_file, require_folder
+    from certify.views.run import run_page
 
-    from certify.report.read import parse_report, read_file, require_folder
-    from certify.report.text import print_report
-
+    require_one_format(form, as_json)
     require_folder(folder)
     report = parse_report(read_file(folder, REPORT_FILE))
+    page = run_page(report, folder)
+    if form == Format.HTML:
+        from certify.views.figures import run_figures
+
+        page = replace(page, figures=run_figures(report, read_evidence(folder, report)))
+    elif form == Format.CSV:
+        from certify.views.tables import token_rows
+
+        page = replace(page, records=token_rows(report, read_evidence(folder, report)))
     if as_json:
         print_json(report.model_dump())
     else:
-        print_report(report, folder, Console())
-    print(UNCHECKED, file=sys.stderr if as_json else sys.stdout, flush=True)
+        print_formatted(page, form, "show")
+    if as_json or form == Format.CSV:
+        print(page.note, file=sys.stderr)

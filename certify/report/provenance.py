@@ -80,12 +80,16 @@ def editable_installs() -> dict[str, Source | None]:
     firsts: dict[str, metadata.Distribution] = {}
     for distribution in metadata.distributions():
         # Of two with one name, the first on the path is the one that is imported.
-        first = firsts.setdefault(re.sub("[-_.]+", "-", distribution.name or "").lower(), distribution)
+        first = firsts.setdefault(
+            re.sub("[-_.]+", "-", distribution.name or "").lower(), distribution
+        )
         folder = _editable_folder(distribution)
         if folder is None:
             continue
         # The egg-info that setuptools leaves in a source tree is the same install, not another.
-        if first is distribution or Path(str(first.locate_file(""))).resolve().is_relative_to(folder):
+        if first is distribution or Path(str(first.locate_file(""))).resolve().is_relative_to(
+            folder
+        ):
             found.setdefault(distribution.name, repository_state(folder))
     return dict(sorted(found.items()))
 

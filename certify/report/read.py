@@ -88,6 +88,15 @@ def parse_evidence(data: bytes) -> Evidence:
     return evidence
 
 
+def read_evidence(folder: Path, report: Report) -> Evidence:
+    """The evidence beside `report`, if it is that report's. This checks no signature."""
+    evidence = parse_evidence(read_file(folder, EVIDENCE_FILE))
+    listed = (evidence.scenario >= 0) & (evidence.scenario < len(report.scenarios))
+    if evidence.bits_digest() != report.bits_digest or not listed.all():
+        raise InvalidReport(f"{folder / EVIDENCE_FILE} is not the evidence of this {REPORT_FILE}")
+    return evidence
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from certify.config.schema import ROLES, Config
+from certify.config.schema import Config
 from certify.errors import UsageError
 from certify.report.schema import Report, Scope
+from certify.signing.asked import ABSENT, AskedRun, same, spell
 
-# These cannot weaken a run. `device` is held against the device that really ran.
-NOT_COMPARED = {"timeout", "device", *(f"{role}.python" for role in ROLES)}
-ABSENT = object()
+THIS_TOOL = "logprob-certify"
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Requirement:
             wanted = self.value if isinstance(found, str) else json.loads(self.value)
         except ValueError:
             wanted = self.value
-        if not _same(found, wanted):
-            yield f"{self.path} is {_spell(found)}, not {_spell(wanted)}"
+        if not same(found, wanted):
+            yield f"{self.path} is {spell(found)}, not {spell(wanted)}"
 
 
 TOLERATED = Requirement("verdict", "WITHIN_TOLERANCE")
@@ -56,17 +55,11 @@ TOLERATED = Requirement("verdict", "WITHIN_TOLERANCE")
 @dataclass(frozen=True)
 class Gate:
     commit: str | None = None
-    config: Config | None = None
+    asked: AskedRun | None = None
     requirements: tuple[Requirement, ...] = ()
 
     def __post_init__(self) -> None:
-        # A short hash can be made to collide, and an empty one is a variable that was not set.
-        if self.commit is not None and not re.fullmatch(
-            "[0-9a-f]{40}|[0-9a-f]{64}", self.commit.lower()
-        ):
-            raise UsageError(
-                f"--commit {self.commit!r} is not a full commit hash. Use `git rev-parse HEAD`."
-            )
+        require_full_hash("--commit", self.commit)
 
     def objections(self, report: Report) -> list[str]:
         """Every reason why `report` does not pass."""
@@ -79,10 +72,30 @@ class Gate:
         for requirement in requirements:
             found += requirement.unmet(document)
         if self.commit is not None:
-            found += _other_source(report, self.commit.lower())
-        if self.config is not None:
-            found += _other_config(report, self.config)
+            found += other_source(report, self.commit)
+            found += self._dirty_installs(report)
+        if self.asked is not None:
+            found += self.asked.differences(report)
         return found
+
+    def caveats(self, report: Report) -> Iterator[str]:
+        """What a pass leaves open."""
+        if self.commit is not None:
+            for name, source in report.provenance.editable_installs.items():
+                if source is None or source.dirty:
+                    yield f"no commit describes the editable install of {name}"
+        if self.asked is not None:
+            yield from self.asked.caveats
+
+    def _dirty_installs(self, report: Report) -> Iterator[str]:
+        """The tool is not the code under test, unless its repository is the source."""
+        for name, source in report.provenance.editable_installs.items():
+            accepted = Requirement(f"provenance.editable_installs.{name}.dirty", "true")
+            if source and source.dirty and name != THIS_TOOL and accepted not in self.requirements:
+                yield (
+                    f"{name} was installed as editable, from a dirty tree. "
+                    f"To accept that, pass --require {accepted.path}=true"
+                )
 
     def _verdict(self, report: Report) -> Iterator[str]:
         if report.verdict == "WITHIN_TOLERANCE":
@@ -95,48 +108,20 @@ class Gate:
             yield f"the verdict is {report.verdict}: {'; '.join(report.reasons)}"
 
 
-def _other_source(report: Report, commit: str) -> Iterator[str]:
+def require_full_hash(option: str, commit: str | None) -> None:
+    """A short hash can be made to collide, and an empty one is a variable that was not set."""
+    if commit is not None and not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit.lower()):
+        raise UsageError(
+            f"{option} {commit!r} is not a full commit hash. Use `git rev-parse HEAD`."
+        )
+
+
+def other_source(report: Report, commit: str) -> Iterator[str]:
     source = report.provenance.source
     if source is None:
         yield "the run was made outside a repository, so its commit is unknown"
         return
-    if source.commit != commit:
+    if source.commit != commit.lower():
         yield f"the run was made at commit {source.commit}, not {commit}"
     if source.dirty:
         yield "the run was made in a dirty tree, with uncommitted changes or untracked files"
-
-
-def _other_config(report: Report, config: Config) -> Iterator[str]:
-    if report.kind != "run":
-        yield f"a report of kind {report.kind} has no run's config to compare"
-        return
-    if config.device not in ("auto", report.scope.device):
-        yield f"the run's device was {report.scope.device}, and the config asks for {config.device}"
-    ran = _with_defaults(report.config, Config().model_dump(mode="json"))
-    yield from _differences(ran, config.model_dump(mode="json"))
-
-
-def _with_defaults(value: Any, default: Any) -> Any:
-    """A key that an older report lacks did not exist yet, and so had its default."""
-    if not (isinstance(value, dict) and isinstance(default, dict)):
-        return value
-    return default | {key: _with_defaults(item, default.get(key)) for key, item in value.items()}
-
-
-def _differences(ran: Any, asked: Any, path: str = "") -> Iterator[str]:
-    if path in NOT_COMPARED:
-        return
-    if isinstance(ran, dict) and isinstance(asked, dict):
-        for key in asked | ran:
-            inner = f"{path}.{key}" if path else key
-            yield from _differences(ran.get(key, ABSENT), asked.get(key, ABSENT), inner)
-    elif not _same(ran, asked):
-        yield f"the run's {path} was {_spell(ran)}, and the config's is {_spell(asked)}"
-
-
-def _same(first: object, second: object) -> bool:
-    return first == second and isinstance(first, bool) == isinstance(second, bool)
-
-
-def _spell(value: object) -> str:
-    return "absent" if value is ABSENT else f"{json.dumps(value):.200}"

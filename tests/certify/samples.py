@@ -49,6 +49,14 @@ def sample_evidence(ulps=0, requests=3, length=8):
     return Evidence.from_pairs([*pairs, replace(last, training=training)])
 
 
+def nudged(evidence, index, *names, by=1):
+    """A copy in which the bits of these arrays are `by` higher at `index`."""
+    arrays = {name: getattr(evidence, name).copy() for name in names}
+    for array in arrays.values():
+        array.view(f"<i{array.itemsize}")[index] += by
+    return replace(evidence, **arrays)
+
+
 def sample_report(evidence, **fields):
     side = SideRecord(
         device="cpu",
@@ -73,9 +81,9 @@ def sample_report(evidence, **fields):
     return build_report(evidence, **defaults | fields)
 
 
-def write_run(folder, *, ulps=0, key=None, **fields):
+def write_run(folder, *, ulps=0, evidence=None, key=None, **fields):
     """A folder signed with `key`, or the user's own. It is CERTIFIED unless told otherwise."""
-    evidence = sample_evidence(ulps)
+    evidence = evidence or sample_evidence(ulps)
     folder.mkdir(parents=True)
     (folder / REPORT_FILE).write_text(sample_report(evidence, **fields).model_dump_json(indent=2))
     (folder / EVIDENCE_FILE).write_bytes(evidence.to_bytes())

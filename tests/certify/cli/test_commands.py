@@ -19,7 +19,13 @@ def test_version(capsys):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["verify"], ["show", "no-such-folder"], ["show", ".", "--format", "pdf"], ["nope"]],
+    [
+        ["verify"],
+        ["show", "no-such-folder"],
+        ["show", ".", "--format", "pdf"],
+        ["nope"],
+        ["compare", "."],
+    ],
 )
 def test_bad_input_gets_one_line_and_one_json_document(capsys, arguments):
     code, out, err = certify(capsys, *arguments, "--json")
@@ -62,9 +68,10 @@ def test_the_gates_import_nothing_heavy(tmp_path):
     write_run(tmp_path / "run")
     script = (
         "import sys; from certify.cli import execute\n"
-        "for line in 'verify run', 'keygen k', 'sign run --key k', 'show run':\n"
+        "for line in 'verify run', 'keygen k', 'compare run run', 'show run --format html',\\\n"
+        "        'verify run --config tiny-dense', 'sign run --key k', 'show run':\n"
         "    assert execute(line.split()) == 0\n"
-        "assert not {'torch', 'pandas', 'omegaconf', 'transformers'} & sys.modules.keys()"
+        "assert not {'torch', 'pandas', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 

@@ -1,8 +1,14 @@
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+from certify.config.load import load_config
+from certify.inputs.model import resolve_model, tokenizer_digest, weights_digest
+from certify.inputs.prompts import load_prompts
 from certify.report import SIGNATURE_FILE
+from certify.report.provenance import input_digests
 from certify.report.schema import Provenance, Source
 from certify.signing.keys import KEY_VARIABLE, create_key, own_key_path
 from tests.certify.samples import COMMIT, certify, edit_json, public_ssh, sample_config, write_run
@@ -116,6 +122,64 @@ def test_a_weaker_run_than_the_config_is_refused(tmp_path, problems, asked, ran,
     assert problem in found if problem else not found
 
 
+def test_overrides_apply_to_the_config(problems):
+    options = "--config", "tiny-dense", "--set", "suite=full"
+    assert 'suite was "quick"' in problems(*options)
+    assert not problems(*options, config=sample_config(suite="full"))
+
+
+def ran_with(*overrides, **digests):
+    """The fields that a run with these overrides would record, as its files are now."""
+    config = load_config("tiny-dense", overrides)
+    digests |= input_digests(config, load_prompts(config.prompts))
+    provenance = Provenance(source=None, digests=digests)
+    return {"config": config.model_dump(mode="json"), "provenance": provenance}
+
+
+@pytest.mark.parametrize("key", ["prompts", "precision.recipe"])
+def test_a_file_is_compared_by_its_contents(tmp_path, problems, key):
+    path, copy = tmp_path / "ran.txt", tmp_path / "copy.txt"
+    path.write_text("one: 1\ntwo: 2\n")
+    copy.write_bytes("one: 1\r\ntwo: 2\r\n".encode("utf-16"))
+    ran = ran_with(f"{key}={path}")
+    asked = "--config", "tiny-dense", "--set"
+    assert not problems(*asked, f"{key}={copy}", **ran)
+    assert f"records no {key} file" in problems(*asked, f"{key}={path}", **ran_with())
+    assert f"the run's {key} was" in problems("--config", "tiny-dense", **ran)
+    path.write_text("one: 1\ntwo: 2\nthree: 3\n")
+    assert f"contents of the run's {key}" in problems(*asked, f"{key}={path}", **ran)
+
+
+def test_a_local_model_is_compared_by_its_weights(tmp_path, problems):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    save_file({"weight": np.zeros(2)}, folder / "model.safetensors")
+    name = f"model.name={folder}"
+    model = resolve_model(load_config(None, [name]).model)
+    ran = ran_with(name, weights=weights_digest(model), tokenizer=tokenizer_digest(model))
+    assert not problems("--config", "tiny-dense", "--set", name, **ran)
+    save_file({"weight": np.ones(2)}, folder / "model.safetensors")
+    assert "the run's weights" in problems("--config", "tiny-dense", "--set", name, **ran)
+
+
+def test_a_dirty_editable_engine_is_refused_unless_accepted(problems):
+    clean, dirty = (Source(commit=COMMIT, dirty=flag) for flag in (False, True))
+    provenance = Provenance(source=clean, editable_installs={"vllm": dirty, "trl": clean})
+    found = problems("--commit", COMMIT, provenance=provenance)
+    assert found.startswith("vllm was installed as editable") and "trl" not in found
+    assert not problems("--commit", COMMIT, *found.split()[-2:], provenance=provenance)
+
+
+def test_a_pass_says_what_it_left_open(tmp_path, capsys):
+    installs = {"engine": None, "logprob-certify": Source(commit=COMMIT, dirty=True)}
+    provenance = Provenance(source=Source(commit=COMMIT, dirty=False), editable_installs=installs)
+    config = load_config("default").model_dump(mode="json")
+    folder = write_run(tmp_path / "run", config=config, provenance=provenance)
+    code, out, _ = certify(capsys, "verify", folder, "--commit", COMMIT, "--config", "default")
+    assert (code, out.count("caveat:")) == (0, 3) and "compared by name" in out
+
+
 def test_keys_that_an_older_report_lacks_had_their_defaults(tmp_path, problems):
     older = sample_config()
     del older["steps"], older["sampling"]["top_k"]
@@ -133,6 +197,7 @@ def test_keys_that_an_older_report_lacks_had_their_defaults(tmp_path, problems):
         ("--commit", "", "not a full commit hash"),
         ("--commit", COMMIT[:7], "not a full commit hash"),
         ("--config", "", "is empty"),
+        ("--set", "suite=full", "Name that with --config"),
         ("--trust", "no-such-file", "cannot read the trust file"),
         ("--require", "device", "not KEY=VALUE"),
         ("--require", "devise=cuda", "has no devise"),

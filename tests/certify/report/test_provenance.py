@@ -56,17 +56,37 @@ def test_the_source_is_unknown_without_a_repository_a_commit_or_git(repository, 
     assert repository_state(repository) is None
 
 
-def test_editable_installs_are_found_with_their_commits(tmp_path, repository, monkeypatch):
-    for name, editable in ("edited", True), ("copied", False):
-        record = tmp_path / "site" / f"{name}-1.dist-info"
+@pytest.fixture
+def install(repository, monkeypatch):
+    """Record an install of the repository in a folder, and put that first on the path."""
+
+    def install(site, name, editable):
+        record = site / f"{name}-1.dist-info"
         record.mkdir(parents=True)
         (record / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
         origin = {"url": repository.as_uri(), "dir_info": {"editable": editable}}
         (record / "direct_url.json").write_text(json.dumps(origin))
-    monkeypatch.syspath_prepend(tmp_path / "site")
+        monkeypatch.syspath_prepend(site)
+
+    return install
+
+
+def test_editable_installs_are_found_with_their_commits(tmp_path, repository, install):
+    install(tmp_path / "site", "edited", True)
+    install(tmp_path / "site", "copied", False)
     found = editable_installs()
     assert found["edited"] == Source(commit=git(repository, "rev-parse", "HEAD"), dirty=False)
     assert "copied" not in found
+
+
+def test_an_editable_install_is_hidden_by_another_but_not_by_its_own_tree(
+    tmp_path, repository, install
+):
+    install(tmp_path / "site", "my-engine", True)
+    install(repository, "my_engine", False)
+    assert "my-engine" in editable_installs()
+    install(tmp_path / "first", "My_Engine", False)
+    assert "my-engine" not in editable_installs()
 
 
 def test_only_listed_variables_are_recorded():

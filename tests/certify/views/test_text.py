@@ -5,11 +5,16 @@ import pytest
 from rich.console import Console
 
 from certify.report.evidence import Evidence
-from certify.report.schema import Scope
-from certify.report.text import print_report, print_verdict
+from certify.report.schema import Refit, RoutingFlips, Scope
+from certify.views.run import run_page
+from certify.views.text import print_page, print_verdict
 from tests.certify.samples import COMMIT, sample_config, sample_evidence, sample_report
 
 on_both = pytest.mark.parametrize("terminal", [True, False])
+
+
+def print_report(report, folder, console):
+    print_page(run_page(report, folder), console)
 
 
 def printed(printer, report, terminal=False):
@@ -43,8 +48,27 @@ def test_the_full_report_adds_the_findings():
     assert "position 5, token 201: generation -6.53238344, training -6.53238487" in text
     assert "changed 23 logprobs" in text
     assert "mean error 0.01 over 512" in text
-    assert "training: linear 1,200" in text
+    assert "training kernel calls: linear 1,200" in text
     assert f"{COMMIT} (clean)" in text
+
+
+def test_steps_refits_routing_ranks_and_settings_are_shown():
+    plain = sample_report(sample_evidence())
+    facts = {"ranks": ["cpu", "cpu"], "collectives": "gloo", "settings": {"block_size": 16}}
+    refit = Refit(step=2, tensors=40, moved=39, differing=["lm_head.weight"], shared=False)
+    report = sample_report(
+        sample_evidence(),
+        scenarios=[{"name": "batched"}, {"name": "batched", "step": 2}],
+        config=sample_config(training={"layout": {"tp": 2}}, placement="colocated"),
+        sides=plain.sides | {"training": plain.sides["training"].model_copy(update=facts)},
+        routing=RoutingFlips(compared=1000, flipped=3, replayed=True),
+        refits=[refit],
+    )
+    text = printed(print_report, report)
+    expected = ["batched, step 2: 24 compared", "invariant stack, tp=2", "placement: colocated"]
+    expected += ["step 2: 39 of 40 tensors moved; 1 differ: lm_head.weight", "block_size=16"]
+    expected += ["3 of 1,000 choices of experts differ, with", "ranks: 2 on cpu, over gloo"]
+    assert [part for part in expected if part not in text] == []
 
 
 @on_both

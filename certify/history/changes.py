@@ -1,0 +1,131 @@
+"""What differs between two reports, and which differences make their bits incomparable."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from certify.report.record import Record
+from certify.report.schema import Report, Source
+from certify.signing.asked import ran_config
+
+Group = Literal[
+    "inputs",
+    "kernels",
+    "config",
+    "settings",
+    "versions",
+    "hardware",
+    "environment",
+    "source",
+    "scope",
+    "calls",
+]
+
+# With another of these, equal bits are not to be expected.
+INPUT_DIGESTS = {"weights", "prompts", "config.precision.recipe"}
+INPUT_SETTINGS = ("sampling.", "precision.")
+OTHER_SETTINGS = {"sampling.max_new_tokens", "precision.recipe"}
+# Groups that can move bits, likeliest first, less the keys that cannot.
+CAUSES = ("kernels", "config", "settings", "versions", "hardware", "environment", "source")
+HARMLESS = {"timeout", "explain", "accuracy", "suite", "steps", "tolerance", "prompts"}
+
+
+class Change(Record):
+    group: Group
+    key: str
+    before: JsonValue  # None where that run has no such key.
+    after: JsonValue
+
+    @property
+    def is_input(self) -> bool:
+        if self.group == "config":
+            return self.key.startswith(INPUT_SETTINGS) and self.key not in OTHER_SETTINGS
+        return self.group == "inputs" and self.key in INPUT_DIGESTS | {"kind"}
+
+    @property
+    def can_move_bits(self) -> bool:
+        return self.group in CAUSES and self.key.partition(".")[0] not in HARMLESS
+
+
+class Timing(Record):
+    stage: str
+    before: float
+    after: float
+
+
+def changes(before: Report, after: Report) -> list[Change]:
+    old, new = _facts(before), _facts(after)
+    return [
+        change
+        for group in new
+        for change in _for_both_sides(list(_differences(group, old[group], new[group])))
+    ]
+
+
+def timings(before: Report, after: Report) -> list[Timing]:
+    return [
+        Timing(stage=stage, before=before.timings[stage], after=seconds)
+        for stage, seconds in after.timings.items()
+        if stage in before.timings
+    ]
+
+
+def _facts(report: Report) -> dict[Group, dict[str, Any]]:
+    provenance, scope = report.provenance, report.scope
+
+    def by_side(*names: str) -> dict[str, Any]:
+        return {
+            role: {name: getattr(side, name) for name in names}
+            for role, side in report.sides.items()
+        }
+
+    def each_side(name: str) -> dict[str, Any]:
+        return {role: getattr(side, name) for role, side in report.sides.items()}
+
+    return {
+        "inputs": {"kind": report.kind, "weights": scope.weights_digest} | provenance.digests,
+        "kernels": each_side("kernel_sources"),
+        "config": ran_config(report),
+        "settings": each_side("settings"),
+        "versions": provenance.versions | each_side("versions"),
+        "hardware": by_side("device", "device_name", "ranks", "collectives"),
+        "environment": provenance.environment,
+        "source": {"commit": _commit(provenance.source)}
+        | {name: _commit(source) for name, source in provenance.editable_installs.items()},
+        "scope": dict.fromkeys(scope.substitutions, "substituted")
+        | dict.fromkeys((scenario.name for scenario in report.scenarios), "covered")
+        | dict.fromkeys(scope.not_covered, "not covered"),
+        "calls": each_side("kernel_calls"),
+    }
+
+
+def _commit(source: Source | None) -> str | None:
+    return None if source is None else source.commit + "-dirty" * source.dirty
+
+
+def _differences(group: Group, before: Any, after: Any) -> Iterator[Change]:
+    old, new = dict(_flat(before)), dict(_flat(after))
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            yield Change(group=group, key=key, before=old.get(key), after=new.get(key))
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _for_both_sides(found: list[Change]) -> Iterator[Change]:
+    """The same change on each side becomes one, under `both.`."""
+    values = {change.key: (change.before, change.after) for change in found}
+    for change in found:
+        role, _, rest = change.key.partition(".")
+        other = {"generation": "training", "training": "generation"}.get(role)
+        if other is None or values.get(f"{other}.{rest}") != values[change.key]:
+            yield change
+        elif role == "generation":
+            yield change.model_copy(update={"key": f"both.{rest}"})

@@ -1,0 +1,94 @@
+"""Whether a report is of the run that a config asks for: its settings, and its files' contents."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from certify.config.presets import presets
+from certify.config.schema import ROLES, Config
+from certify.report.schema import Report
+
+# These cannot weaken a run. `device` is held against the device that really ran.
+NOT_COMPARED = {"timeout", "explain", "device", *(f"{role}.python" for role in ROLES)}
+ABSENT = object()
+
+
+@dataclass(frozen=True)
+class AskedRun:
+    config: Config
+    digests: Mapping[str, str]  # As in a report's provenance, of the files that are here.
+    caveats: Sequence[str] = ()
+
+    @classmethod
+    def read(cls, name: str, overrides: Sequence[str]) -> "AskedRun":
+        """Read the config and its files. Nothing is downloaded."""
+        from certify.config.load import load_config
+        from certify.inputs.prompts import load_prompts
+        from certify.report.provenance import input_digests
+
+        config = load_config(name, overrides)
+        digests = input_digests(config, load_prompts(config.prompts))
+        model = config.model
+        if model.name in presets():
+            return cls(config, digests)
+        if not os.path.isdir(os.path.expanduser(model.name)):
+            pin = "To pin its weights, pass --require weights_digest=DIGEST"
+            return cls(config, digests, [f"the model {model.name} was compared by name. {pin}"])
+        from certify.inputs.model import resolve_model, tokenizer_digest, weights_digest
+
+        found = resolve_model(model)
+        digests |= {"weights": weights_digest(found), "tokenizer": tokenizer_digest(found)}
+        return cls(config, digests)
+
+    def differences(self, report: Report) -> Iterator[str]:
+        if report.kind != "run":
+            yield f"a report of kind {report.kind} has no run's config to compare"
+            return
+        device = self.config.device
+        if device not in ("auto", report.scope.device):
+            yield f"the run's device was {report.scope.device}, and the config asks for {device}"
+        # A file with the same contents may have any name.
+        ignored = NOT_COMPARED | {key.removeprefix("config.") for key in self.digests}
+        if "weights" in self.digests:
+            ignored.add("model.name")
+        yield from _differences(ran_config(report), self.config.model_dump(mode="json"), ignored)
+        for key, digest in self.digests.items():
+            ran, name = report.provenance.digests.get(key), key.removeprefix("config.")
+            if ran is None:
+                yield f"the run records no {name} file, and the config names one"
+            elif ran != digest:
+                yield f"the contents of the run's {name} are not those that the config names"
+
+
+def ran_config(report: Report) -> dict[str, Any]:
+    """A key that an older report lacks did not exist yet, and so had its default."""
+    if report.kind != "run":
+        return report.config
+    return _with_defaults(report.config, Config().model_dump(mode="json"))
+
+
+def same(first: object, second: object) -> bool:
+    return first == second and isinstance(first, bool) == isinstance(second, bool)
+
+
+def spell(value: object) -> str:
+    return "absent" if value is ABSENT else f"{json.dumps(value):.200}"
+
+
+def _with_defaults(value: Any, default: Any) -> Any:
+    if not (isinstance(value, dict) and isinstance(default, dict)):
+        return value
+    return default | {key: _with_defaults(item, default.get(key)) for key, item in value.items()}
+
+
+def _differences(ran: Any, asked: Any, ignored: set[str], path: str = "") -> Iterator[str]:
+    if path in ignored:
+        return
+    if isinstance(ran, dict) and isinstance(asked, dict):
+        for key in asked | ran:
+            inner = f"{path}.{key}" if path else key
+            yield from _differences(ran.get(key, ABSENT), asked.get(key, ABSENT), ignored, inner)
+    elif not same(ran, asked):
+        yield f"the run's {path} was {spell(ran)}, and the config's is {spell(asked)}"

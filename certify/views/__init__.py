@@ -1,0 +1,1 @@
+"""Show results. `run`, `comparison` and `verification` make a `Page`; each format lays one out."""

@@ -1,0 +1,210 @@
+"""The page of `compare`."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from certify.history.changes import Change
+from certify.history.compare import Bits, Entry, History, Pairing, Parity
+from certify.history.movement import Moved, MovedToken, TokenState
+from certify.views import words
+from certify.views.divergence import operator_place
+from certify.views.page import Case, Page, Row, Section, Tone, section
+
+PARITY: dict[Parity, str] = {
+    "holds": "holds",
+    "restored": "restored",
+    "tolerated": "within tolerance, not bitwise",
+    "weakened": "no longer bitwise",
+    "broken": "broken",
+    "still_broken": "still broken",
+    "unknown": "unknown",
+}
+BITS: dict[Bits, str] = {
+    "same": "the same",
+    "same_where_shared": "the same where both runs have them",
+    "moved": "moved",
+    "not_comparable": "not comparable",
+}
+MAX_CAUSES = 6
+SHORT = 12  # Characters of a hash.
+
+
+def history_page(history: History) -> Page:
+    if history.problems:
+        rows = [("problem", problem) for problem in history.problems]
+        cases = [Case("signatures", "failure", "; ".join(history.problems))]
+        records = [("field", "value"), *rows]
+        return Page("NOT VERIFIED", "bad", [section("Summary", rows)], "", cases, records=records)
+    pairing = history.focus
+    before, after = history.runs[pairing.before], history.runs[pairing.after]
+    sections = [
+        section("Summary", _summary(history, pairing)),
+        _timeline(history),
+        section("Results", _results(before, after), ("", "before", "after")),
+        section("Changes", map(_change, pairing.changes), ("group", "key", "before", "after")),
+        section("Speed", _speed(pairing), ("stage", "before", "after", "change"), detail=True),
+    ]
+    headline, tone = _headline(history)
+    cases = [case for each in history.comparisons for case in _cases(history, each)]
+    subject = f"{before.folder} to {after.folder}"
+    return Page(headline, tone, sections, subject, cases, records=_records(history))
+
+
+def _headline(history: History) -> tuple[str, Tone]:
+    if history.regression:
+        return "REGRESSION", "bad"
+    if history.runs[-1].verdict == "INCONCLUSIVE":
+        return "INCONCLUSIVE", "unknown"
+    quiet = all(it.bits == "same" for it in history.comparisons)
+    return "NO REGRESSION", "good" if quiet and history.runs[
+        -1
+    ].verdict == "CERTIFIED" else "warning"
+
+
+def _summary(history: History, pairing: Pairing) -> Iterator[Row]:
+    before, after = history.runs[pairing.before], history.runs[pairing.after]
+    yield "parity", _parity(history, pairing)
+    yield "bits", _bits(pairing)
+    if pairing.tokens and pairing.tokens.first:
+        yield from _first_moved(pairing.tokens.first)
+    if pairing.bits == "moved" or pairing.parity_regressed:
+        yield from (("why", cause) for cause in _causes(pairing.changes))
+    yield from (("reason", reason) for reason in after.reasons)
+    if after.divergence:
+        yield "diverges at", operator_place(after.divergence)
+    for label, run in ("before", before), ("after", after):
+        yield label, f"{run.folder}, at {words.commit(run.source, SHORT)}"
+    signers = {run.key_id + " (retired)" * run.key_retired for run in history.runs}
+    trust = "self-signed" if history.self_signed else "trusted"
+    yield "signatures", f"{trust}: {words.listing(sorted(signers))}"
+
+
+def _parity(history: History, pairing: Pairing) -> str:
+    before, after = history.runs[pairing.before], history.runs[pairing.after]
+    return f"{PARITY[pairing.parity]} ({before.verdict}, then {after.verdict})"
+
+
+def _bits(pairing: Pairing) -> str:
+    required = "; the same bits were required" * pairing.bits_regressed
+    if pairing.tokens is None:
+        return f"not comparable: {'; '.join(pairing.not_comparable)}{required}"
+    if pairing.bits == "moved":
+        return _movement(pairing.tokens) + required
+    return f"{BITS[pairing.bits]}, over {pairing.tokens.shared:,} tokens{required}"
+
+
+def _movement(tokens: Moved) -> str:
+    sides = f"generation {tokens.generation:,}, training {tokens.training:,}"
+    text = f"moved in {tokens.moved:,} of {tokens.shared:,} tokens ({sides})"
+    if tokens.max_ulp:
+        text += f", by up to {tokens.max_ulp:,} ULP"
+    if tokens.resampled:
+        text += f"; {tokens.resampled:,} sequences drew other tokens, and are compared up to there"
+    return text
+
+
+def _first_moved(token: MovedToken) -> Iterator[Row]:
+    def state(it: TokenState) -> str:
+        generation = words.number(it.generation_logprob, words.FLOAT32_DIGITS)
+        training = words.number(it.training_logprob, words.FLOAT32_DIGITS)
+        return f"token {it.token_id}: generation {generation}, training {training}"
+
+    scenario = words.scenario_name(token.scenario, token.step)
+    yield "first moved", f"{scenario}, sequence {token.sequence}, position {token.position}"
+    yield "it was", state(token.before)
+    elsewhere = ", with another logits row or processed logprob" * (token.before == token.after)
+    yield "it is", state(token.after) + elsewhere
+
+
+def _causes(changes: Sequence[Change]) -> Iterator[str]:
+    causes = [change for change in changes if change.can_move_bits or change.is_input]
+    for change in causes[:MAX_CAUSES]:
+        group, key, before, after = _change(change)
+        yield f"{group}: {key} changed from {before} to {after}"
+    if len(causes) > MAX_CAUSES:
+        yield f"and {len(causes) - MAX_CAUSES:,} more changes"
+    if not causes:
+        yield "no recorded change explains it: look for uncommitted code, or a nondeterministic run"
+
+
+def _change(change: Change) -> Row:
+    def spell(value: object) -> str:
+        text = "none" if value is None else words.value(value)
+        return re.sub(r"\b[0-9a-f]{40,64}\b", lambda digest: digest[0][:SHORT], text)
+
+    return change.group, change.key, spell(change.before), spell(change.after)
+
+
+def _results(before: Entry, after: Entry) -> Iterator[Row]:
+    yield "verdict", before.verdict, after.verdict
+    yield "bits_digest", before.bits_digest[:SHORT], after.bits_digest[:SHORT]
+    for (name, old), (_, new) in zip(before.tokens, after.tokens, strict=True):
+        if old or new or name == "mismatched":
+            yield name.replace("_", " "), f"{old:,}", f"{new:,}"
+    for name in "gen_kl_error", "max_ulp":
+        yield name, _metric(before, name), _metric(after, name)
+
+
+def _metric(run: Entry, name: str) -> str:
+    return words.number(getattr(run.metrics, name)) if run.tokens.compared else "none"
+
+
+def _speed(pairing: Pairing) -> Iterator[Row]:
+    for it in pairing.speed:
+        change = f"{it.after / it.before - 1:+.0%}" if it.before > 0 else ""
+        yield it.stage, f"{it.before:.2f} s", f"{it.after:.2f} s", change
+
+
+def _timeline(history: History) -> Section:
+    def row(index: int, run: Entry, pairing: Pairing | None) -> Row:
+        commit = (
+            run.source.commit[:SHORT] + "-dirty" * run.source.dirty if run.source else "unknown"
+        )
+        parity, bits, changed = "", "", ""
+        if pairing is not None:
+            parity = PARITY[pairing.parity] + " (regression)" * pairing.parity_regressed
+            bits = BITS[pairing.bits] + " (regression)" * pairing.bits_regressed
+            bits += f", against run {pairing.before + 1}" * (pairing.before != index - 1)
+            changed = ", ".join(dict.fromkeys(change.group for change in pairing.changes))
+        seconds = "" if run.seconds is None else f"{run.seconds:.1f} s"
+        kl = _metric(run, "gen_kl_error")
+        return str(index + 1), commit, run.verdict, parity, bits, kl, seconds, changed
+
+    runs = zip(history.runs, [None, *history.comparisons], strict=True)
+    rows = [row(index, *run) for index, run in enumerate(runs)] if len(history.runs) > 2 else []
+    columns = "run", "commit", "verdict", "parity", "bits", "gen_kl_error", "time", "changed"
+    return section("History", rows, columns)
+
+
+def _cases(history: History, pairing: Pairing) -> Iterator[Case]:
+    name, parity = history.runs[pairing.after].folder, _parity(history, pairing)
+    if pairing.parity_regressed:
+        yield Case(f"parity: {name}", "failure", parity)
+    else:
+        undecided = pairing is history.comparisons[-1] and pairing.parity == "unknown"
+        yield Case(f"parity: {name}", "error" if undecided else "passed", parity)
+    causes = _causes(pairing.changes) if pairing.bits == "moved" else ()
+    bits = "; ".join([_bits(pairing), *causes])
+    if pairing.bits_regressed:
+        yield Case(f"bits: {name}", "failure", bits)
+    else:
+        yield Case(f"bits: {name}", "skipped" if pairing.not_comparable else "passed", bits)
+
+
+def _records(history: History) -> Iterator[Sequence[object]]:
+    for run, pairing in zip(history.runs, [None, *history.comparisons], strict=True):
+        record = {
+            "folder": run.folder,
+            "created": run.created,
+            "commit": run.source and run.source.commit,
+            "dirty": run.source and run.source.dirty,
+            "verdict": run.verdict,
+            "parity": pairing and pairing.parity,
+            "bits": pairing and pairing.bits,
+            "regression": pairing and pairing.regressed,
+            "bits_digest": run.bits_digest,
+            "seconds": run.seconds,
+        } | dict([*run.tokens, *run.metrics])
+        if pairing is None:
+            yield list(record)
+        yield list(record.values())

@@ -1,0 +1,193 @@
+"""The page of one report."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from certify.config.schema import ROLES, Layout
+from certify.report.schema import Report, ScenarioResult
+from certify.views import words
+from certify.views.divergence import divergence_rows, operator_place
+from certify.views.page import Case, Page, Row, section
+
+MAX_NAMED = 8  # Bad tokens of a scenario, or tensors of a refit. report.json has them all.
+UNCHECKED = "The signature has not been checked: `certify verify` does that."
+
+
+def verdict_page(report: Report, folder: Path) -> Page:
+    """The summary alone."""
+    summary = section("Summary", [*_summary(report), *_scope(report), ("folder", str(folder))])
+    return Page(report.verdict, words.TONES[report.verdict], [summary], subject(report))
+
+
+def run_page(report: Report, folder: Path) -> Page:
+    page = verdict_page(report, folder)
+    sections = [
+        *page.sections,
+        section("Coverage", _scenarios(report)),
+        section("Divergence", divergence_rows(report.divergence)),
+        section("Checks", _checks(report)),
+        section("Refits", _refits(report)),
+        section("First bad tokens", _first_bad_tokens(report), detail=True),
+        section("Metrics", _metrics(report), detail=True),
+        section("What the engines did", _observed(report), detail=True),
+        section("Sides", _sides(report), detail=True),
+        section("Provenance", _provenance(report), detail=True),
+    ]
+    return replace(page, sections=sections, cases=list(_cases(report)), note=UNCHECKED)
+
+
+def subject(report: Report) -> str:
+    return _setting(report, "model", "name") or "recorded logprobs"
+
+
+def _summary(report: Report) -> Iterator[Row]:
+    if model := _setting(report, "model", "name"):
+        yield "model", model
+        recipe = _setting(report, "precision", "recipe")
+        yield "precision", _setting(report, "precision", "dtype") + (recipe and f", {recipe}")
+    for role in ROLES:
+        if engine := _setting(report, role, "engine"):
+            stack = f"{_setting(report, role, 'stack')} stack"
+            yield role, words.listing([engine, stack, *_layout(report, role)])
+    if report.config.get("placement") == "colocated":
+        yield "placement", "colocated"
+    device = report.scope.device or "unknown"
+    names = sorted({side.device_name for side in report.sides.values()} - {device, ""})
+    yield "device", f"{device} ({', '.join(names)})" if names else device
+    yield "tokens", words.counts(report.tokens)
+    if report.tokens.compared:
+        ulps, gap = words.number(report.metrics.max_ulp), words.number(report.metrics.max_abs_diff)
+        yield "largest gap", f"{ulps} ULP, {gap} abs"
+        yield "gen_kl_error", words.number(report.metrics.gen_kl_error)
+    if steps := max((refit.step for refit in report.refits), default=0):
+        yield "updates", f"{steps:,}, each with a refit"
+    if report.divergence:
+        yield "diverges at", operator_place(report.divergence)
+    yield from (("reason", reason) for reason in report.reasons)
+
+
+def _scope(report: Report) -> Iterator[Row]:
+    yield from (("substituted", substitution) for substitution in report.scope.substitutions)
+    yield from (("not covered", f"{name}: {why}") for name, why in report.scope.not_covered.items())
+
+
+def _scenarios(report: Report) -> Iterator[Row]:
+    for scenario in report.scenarios:
+        yield _name(scenario), words.counts(scenario.tokens)
+        yield from ((_name(scenario), f"did not happen: {unmet}") for unmet in scenario.unmet)
+
+
+def _checks(report: Report) -> Iterator[Row]:
+    if control := report.control:
+        seen = f"{control.mismatched:,} logprobs and {control.rows_mismatched:,} logits rows"
+        yield "control", f"the planted difference changed {seen} of {control.compared:,}"
+    for check in report.accuracy:
+        error, stock, limit = map(words.number, (check.error, check.stock_error, check.limit))
+        over = f"{check.tokens:,} {check.logprobs} logprobs"
+        yield "accuracy", f"mean error {error} over {over} (stock {stock}, limit {limit})"
+    if routing := report.routing:
+        flips = f"{routing.flipped:,} of {routing.compared:,} choices of experts differ"
+        yield "routing", flips + ", with generation's choices replayed" * routing.replayed
+
+
+def _refits(report: Report) -> Iterator[Row]:
+    for refit in report.refits:
+        state = "the sides share one model" if refit.shared else "the sides hold the same weights"
+        if refit.differing:
+            state = f"{len(refit.differing):,} differ: {words.listing(refit.differing[:MAX_NAMED])}"
+        yield f"step {refit.step}", f"{refit.moved:,} of {refit.tensors:,} tensors moved; {state}"
+
+
+def _first_bad_tokens(report: Report) -> Iterator[Row]:
+    for scenario in report.scenarios:
+        for bad in scenario.first_bad_tokens[:MAX_NAMED]:
+            where = f"sequence {bad.sequence}, position {bad.position}, token {bad.token_id}"
+            generation = words.number(bad.generation_logprob, words.FLOAT32_DIGITS)
+            training = words.number(bad.training_logprob, words.FLOAT32_DIGITS)
+            yield _name(scenario), f"{where}: generation {generation}, training {training}"
+        if (more := len(scenario.first_bad_tokens) - MAX_NAMED) > 0:
+            yield _name(scenario), f"and {more:,} more sequences"
+
+
+def _metrics(report: Report) -> Iterator[Row]:
+    if report.tokens.compared:
+        yield from ((name, words.number(value, digits=6)) for name, value in report.metrics)
+
+
+def _observed(report: Report) -> Iterator[Row]:
+    for scenario in report.scenarios:
+        for name, seen in scenario.observed.items():
+            if isinstance(seen, dict):
+                seen = words.pairs({key: value for key, value in seen.items() if value})
+            yield _name(scenario), f"{name}: {words.value(seen)}"
+
+
+def _sides(report: Report) -> Iterator[Row]:
+    for role, side in report.sides.items():
+        if side.ranks:
+            devices = words.listing(f"{n} on {name}" for name, n in Counter(side.ranks).items())
+            yield (
+                f"{role} ranks",
+                devices + (f", over {side.collectives}" if side.collectives else ""),
+            )
+        calls = (f"{name} {count:,}" for name, count in side.kernel_calls.items())
+        yield f"{role} kernel calls", words.listing(calls)
+        if side.uncovered_reductions:
+            yield f"{role} not invariant", words.listing(side.uncovered_reductions)
+        if side.settings:
+            yield f"{role} settings", words.pairs(side.settings, "=")
+        yield f"{role} versions", words.pairs(side.versions)
+
+
+def _provenance(report: Report) -> Iterator[Row]:
+    provenance = report.provenance
+    yield "created", report.created
+    yield "source", words.commit(provenance.source)
+    for name, source in provenance.editable_installs.items():
+        yield "editable", f"{name} at {words.commit(source)}"
+    if provenance.versions:
+        yield "versions", words.pairs(provenance.versions)
+    digests = {"bits": report.bits_digest, "weights": report.scope.weights_digest}
+    yield from ((name, value) for name, value in (digests | provenance.digests).items() if value)
+    if provenance.environment:
+        yield "environment", words.pairs(provenance.environment, "=")
+    if report.timings:
+        yield "timings", words.listing(f"{name} {s:.1f} s" for name, s in report.timings.items())
+
+
+def _cases(report: Report) -> Iterator[Case]:
+    """The verdict has a case of its own: a run can fail with every scenario equal."""
+    verdict = "; ".join([report.verdict, *report.reasons])
+    if report.verdict == "INCONCLUSIVE":
+        yield Case("verdict", "error", verdict)
+    else:
+        yield Case("verdict", "failure" if report.verdict == "FAILED" else "passed", verdict)
+    for scenario in report.scenarios:
+        tokens = scenario.tokens
+        message = "; ".join([words.counts(tokens), *(f"not seen: {it}" for it in scenario.unmet)])
+        if tokens.non_finite or (tokens.differ and report.verdict != "WITHIN_TOLERANCE"):
+            yield Case(_name(scenario), "failure", message)
+        else:
+            happened = tokens.compared and not scenario.unmet
+            yield Case(_name(scenario), "passed" if happened else "error", message)
+    yield from (Case(name, "skipped", why) for name, why in report.scope.not_covered.items())
+
+
+def _name(scenario: ScenarioResult) -> str:
+    return words.scenario_name(scenario.name, scenario.step)
+
+
+def _setting(report: Report, group: str, key: str) -> str:
+    """A report of recorded logprobs has no model or engine in its config."""
+    values = report.config.get(group)
+    return str(values.get(key) or "") if isinstance(values, dict) else ""
+
+
+def _layout(report: Report, role: str) -> Iterator[str]:
+    side = report.config.get(role)
+    layout = side.get("layout") if isinstance(side, dict) else None
+    for name, default in Layout():
+        if isinstance(layout, dict) and layout.get(name, default) != default:
+            yield f"{name}={words.value(layout[name])}"
