@@ -1,0 +1,4 @@
+# Where each kernel rounds, which float32 cannot show.
+model: {name: tiny-moe}
+device: cpu
+sampling: {max_new_tokens: 16}
