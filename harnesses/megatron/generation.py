@@ -31,7 +31,9 @@ class Generation:
         if not schedule.warm:
             engine.reset()
         order = rotated(list(self.requests), engine.pg_collection)
-        waiting = deque(sorted(((self.requests[id].arrival, id) for id in order), key=itemgetter(0)))
+        waiting = deque(
+            sorted(((self.requests[id].arrival, id) for id in order), key=itemgetter(0))
+        )
         most = min(schedule.batch_size, schedule.token_budget or schedule.batch_size)
         evicted, step = engine.evicted_request_count, 0
         with limited(engine, schedule), observed(engine, self._launch, self._sample):

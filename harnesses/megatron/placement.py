@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from certify.protocol import Setup, UsageError
+from certify.protocol import Setup
 from harnesses.megatron.settings import GRAPH_SETTINGS, Settings, resolve
 
 
@@ -17,18 +17,11 @@ def colocate(setup: Setup, architecture: Any, device: torch.device) -> tuple[boo
     config = setup.config
     if config.placement != "colocated":
         return False, resolve(setup, architecture, device)
-    if config.generation.stack != config.training.stack:
-        raise UsageError(
-            f"With placement=colocated both sides share a process, so generation.stack="
-            f"{config.generation.stack} cannot differ from training.stack={config.training.stack}. "
-            "Make them equal, or use placement=dedicated."
-        )
     generation = resolve(replace(setup, role="generation"), architecture, device)
     training = resolve(replace(setup, role="training"), architecture, device)
     eager = {key: value for key, value in generation.model.items() if key not in GRAPH_SETTINGS}
     shared = (
         (generation.fixed, eager) == (training.fixed, training.model)
-        and config.generation.kernels == config.training.kernels
         # Graphs of single layers would capture the training passes too.
         and generation.model.get("inference_cuda_graph_scope", "block") == "block"
     )

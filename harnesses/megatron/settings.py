@@ -99,7 +99,9 @@ def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
     if settings.graphs:
         if role == "training" or device.type != "cuda":
             raise UsageError(f"{role}.options.cuda_graph_impl is only for generation on a GPU.")
-        graph_defaults = {"inference_cuda_graph_scope": "block", "inference_rng_tracker": True}
+        # A later pipeline stage gets its input outside the arguments that a whole graph copies.
+        scope = "block" if setup.side.layout.pp == 1 else "layer"
+        graph_defaults = {"inference_cuda_graph_scope": scope, "inference_rng_tracker": True}
         sections["model"] = graph_defaults | sections["model"]
         sections["inference"].setdefault("num_cuda_graphs", 4)
     _check_libraries(setup, settings, device)

@@ -25,6 +25,8 @@ class Trainer:
         precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
         adam = settings.build("optimizer", OptimizerConfig, lr=learning_rate, **precision)
         self.optimizer = get_megatron_optimizer(adam, [self.model])
+        for group in self.optimizer.param_groups:
+            group["fused"] = True  # Or PyTorch's Adam makes one more float32 copy of the model.
         config.finalize_model_grads_func = finalize_model_grads
         if ddp.overlap_grad_reduce:
             config.no_sync_func = self.model.no_sync

@@ -63,7 +63,9 @@ class ForkedProcess:
 
 def run_forked(folder, *overrides, model="tiny-dense"):
     defaults = [f"model.name={model}", "sampling.max_new_tokens=6", "device=cpu", "timeout=240"]
-    config = load_config(None, [*defaults, "explain=false", "accuracy=false", *MEGATRON, *overrides])
+    config = load_config(
+        None, [*defaults, "explain=false", "accuracy=false", *MEGATRON, *overrides]
+    )
     with mock.patch.object(launchers, "Process", ForkedProcess):
         return run_config(config, folder, None, Console(file=io.StringIO()))[0]
 
