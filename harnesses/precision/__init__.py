@@ -1,0 +1,1 @@
+"""Selective MXFP8 for any PyTorch engine. See docs/precision.md."""

@@ -1,0 +1,28 @@
+"""Small precision files."""
+
+import yaml
+
+MXFP8 = {"fp8_quantization_recipe": "mxfp8", "override_nonquantized_autocast": True}
+STORED = MXFP8 | {"fp8_param": True}
+
+
+def config(training, evaluation=None):
+    parts = {"transformer_engine_config_type": "TEQuantizationParams", "training_recipe": training}
+    return parts if evaluation is None else parts | {"evaluation_recipe": evaluation}
+
+
+def matcher(pattern, config, enabled=True):
+    return {"type": "glob", "pattern": pattern, "config": config, "enabled": enabled}
+
+
+def write_recipe(folder, configs, matchers):
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump({"configs": configs, "matchers": matchers}, sort_keys=False))
+    return path
+
+
+def by_pattern(folder, patterns):
+    """A file with one config and one matcher for each pattern."""
+    names = {pattern: f"rule{index}" for index, pattern in enumerate(patterns)}
+    configs = {names[pattern]: each for pattern, each in patterns.items()}
+    return write_recipe(folder, configs, {name: matcher(it, name) for it, name in names.items()})
