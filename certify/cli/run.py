@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from certify.cli.common import JsonOption, KeyOption, print_json
+from certify.errors import UsageError
 
 ConfigArguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [key=value ...]",
-        help="A config file or the name of a built-in one, then overrides.",
+        help="A config, a NeMo RL recipe or the name of a built-in config, then overrides.",
         show_default=False,
     ),
 ]
@@ -37,13 +38,16 @@ def run(
     """Generate, score, compare the bits and sign a report."""
     from rich.console import Console
 
-    from certify.config.load import load_config
+    from certify.config.load import resolve, runnable
     from certify.report.schema import EXIT_CODES
     from certify.running.run import run_config
     from certify.views.text import print_verdict
 
-    config = load_config(*split_arguments(arguments))
-    report, folder = run_config(config, out, key, Console(stderr=True))
+    resolved = runnable(resolve(*split_arguments(arguments)))
+    try:
+        report, folder = run_config(resolved.config, out, key, Console(stderr=True), resolved.notes)
+    except UsageError as error:
+        raise UsageError(f"{error}{resolved.origins(str(error))}") from None
     print_verdict(report, folder, Console(stderr=as_json))
     if as_json:
         print_json(report.model_dump(mode="json"))

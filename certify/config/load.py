@@ -1,33 +1,52 @@
-"""A config from a file and dotted overrides."""
+"""A config from a file, which may be a NeMo RL recipe, and dotted overrides."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from certify.config.presets import presets
-from certify.config.schema import ROLES, Config
-from certify.config.validate import validate
+from certify.config.build import build_config, settings_of
+from certify.config.resolved import Resolved
+from certify.config.schema import Config
+from certify.config.tree import merge, read_file, read_override
 from certify.config.wording import shown, suggestion
-from certify.config.yamltree import MAX_DEPTH, Key, YamlReader, scalar
 from certify.errors import UsageError
-from certify.inputs.textfile import MIB, read_text
 
 __all__ = ["load_config", "shipped_configs"]
 
-MAX_BYTES = MIB
+RECIPE_KEYS = {"policy", "defaults"}  # Either makes a file a recipe.
 
 
 def load_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
     """Read `config`, a file or a shipped config's name, and apply each `key=value` in turn."""
-    tree, places = ({}, {}) if config is None else _read_file(_locate(config))
+    return runnable(resolve(config, overrides)).config
+
+
+def resolve(config: str | None, overrides: Sequence[str] = ()) -> Resolved:
+    """The same, but a recipe's unsupported keys are findings, and not errors."""
+    path = None if config is None else _locate(config)
+    tree, places = ({}, {}) if path is None else read_file(path)
+    if path is not None and RECIPE_KEYS & tree.keys():
+        from certify.recipes.inheritance import Family
+        from certify.recipes.translate import translate
+
+        return translate(Family(path, tree, places), overrides)
     for override in overrides:
-        change, changed = _read_override(override)
-        tree = _merge(tree, change)
+        change, changed = read_override(override)
+        tree = merge(tree, change)
         places |= changed
-    result = validate(tree, places)
-    _check_environment(result, places)
-    return _with_weights(result, places)
+    result = build_config(tree, places)
+    return Resolved(result, settings_of(result, places), [] if path is None else [str(path)])
+
+
+def runnable(resolved: Resolved) -> Resolved:
+    refusals = [
+        f"{it.setting.key}={shown(it.setting.value)} ({it.setting.place}): {it.problem} {it.fix}"
+        for it in resolved.findings
+        if it.kind == "unsupported"
+    ]
+    if refusals:
+        raise UsageError(f"The recipe has unsupported settings. {' '.join(refusals)}")
+    return resolved
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -52,66 +71,3 @@ def _locate(config: str) -> Path:
         f"The config {config!r} is neither a file nor a shipped config."
         f"{suggestion(name, shipped)} Name a YAML file or one of: {', '.join(shipped)}."
     )
-
-
-def _read_file(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
-    reader = YamlReader(lambda line: f"{path}, line {line}", _is_variable)
-    tree = reader.read(read_text(path, MAX_BYTES))
-    if not isinstance(tree, dict | None):
-        raise UsageError(f"{path} holds {shown(tree)}, not a config. Write `key: value` lines.")
-    return tree or {}, reader.places
-
-
-def _read_override(override: str) -> tuple[dict[str, Any], dict[Key, str]]:
-    place = f"Override {shown(override)}"
-    dotted, equals, text = override.partition("=")
-    # Hydra's users write +key=value for a key that the file lacks.
-    key = tuple(dotted.strip().lstrip("+").split("."))
-    if not equals or not all(key) or len(key) > MAX_DEPTH:
-        raise UsageError(f"{place} is not key=value. Write it like sampling.temperature=0.7.")
-    reader = YamlReader(lambda line: place, _is_variable)
-    text = text.strip()
-    # Only brackets and quotes ask for YAML, so that a path may hold `: ` or ` #`.
-    if text.startswith(("{", "[", '"', "'")):
-        value = reader.read(text, key)
-    else:
-        value = text if _is_variable(key) else scalar(text)
-    for name in reversed(key):
-        value = {name: value}
-    return value, {key[: end + 1]: place for end in range(len(key))} | reader.places
-
-
-def _is_variable(key: Key) -> bool:
-    """Environment variables are text, and reach the engine as they were written."""
-    return len(key) == 4 and key[1:3] == ("options", "env")
-
-
-def _merge(base: Any, change: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(change, dict)):
-        return change
-    return base | {name: _merge(base.get(name), value) for name, value in change.items()}
-
-
-def _check_environment(config: Config, places: dict[Key, str]) -> None:
-    for role in ROLES:
-        env = config.side(role).options.get("env", {})
-        if not isinstance(env, dict) or not all(
-            name and "=" not in name and isinstance(value, str) and "\0" not in name + value
-            for name, value in env.items()
-        ):
-            raise UsageError(
-                f"{places[role, 'options', 'env']}: {role}.options.env={shown(env)} is not valid. "
-                "Use a map of variables, such as {NAME: value}."
-            )
-
-
-def _with_weights(config: Config, places: dict[Key, str]) -> Config:
-    model = config.model
-    is_preset = model.name in presets()
-    if is_preset and model.weights == "checkpoint":
-        raise UsageError(
-            f"{places['model', 'weights']}: model.weights=checkpoint, but the preset {model.name} "
-            "has no checkpoint. Use model.weights=synthetic, or name a hub model or a folder."
-        )
-    weights = model.weights or ("synthetic" if is_preset else "checkpoint")
-    return config.model_copy(update={"model": model.model_copy(update={"weights": weights})})

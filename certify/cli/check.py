@@ -1,0 +1,31 @@
+"""`certify check`."""
+
+from typing import Annotated
+
+import typer
+
+from certify.cli.common import JsonOption, print_json
+
+
+def check(
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A NeMo RL recipe, or a certify config.")
+    ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each side's effective settings, and why they cannot be bitwise. Loads no model."""
+    from rich.console import Console
+
+    from certify.config.load import resolve
+    from certify.recipes.check import Check
+    from certify.views.text import print_page
+
+    result = Check(resolve(config, overrides or ()))
+    if as_json:
+        print_json(result.document())
+    else:
+        print_page(result.page(), Console())
+    raise typer.Exit(0 if result.passed else 1)

@@ -1,0 +1,75 @@
+"""Files and overrides as nested maps, with the place where each key was written."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from certify.config.wording import shown
+from certify.config.yamltree import MAX_DEPTH, Key, YamlReader, scalar
+from certify.errors import UsageError
+from certify.inputs.textfile import MIB, read_text
+
+Tree = dict[str, Any]
+Places = dict[Key, str]
+
+MAX_BYTES = MIB
+
+
+def read_file(path: Path) -> tuple[Tree, Places]:
+    reader = YamlReader(lambda line: f"{path}, line {line}", _is_variable)
+    tree = reader.read(read_text(path, MAX_BYTES))
+    if not isinstance(tree, dict | None):
+        raise UsageError(f"{path} holds {shown(tree)}, not a config. Write `key: value` lines.")
+    return tree or {}, reader.places
+
+
+def override_key(override: str) -> Key:
+    # Hydra's users write +key=value for a key that the file lacks, and ~key to remove one.
+    return tuple(override.partition("=")[0].strip().lstrip("+~").split("."))
+
+
+def read_override(override: str) -> tuple[Tree, Places]:
+    place = f"Override {shown(override)}"
+    key, (_, equals, text) = override_key(override), override.partition("=")
+    if not equals or not all(key) or len(key) > MAX_DEPTH or override.lstrip().startswith("~"):
+        raise UsageError(f"{place} is not key=value. Write it like sampling.temperature=0.7.")
+    reader = YamlReader(lambda line: place, _is_variable)
+    text = text.strip()
+    # Only brackets and quotes ask for YAML, so that a path may hold `: ` or ` #`.
+    if text.startswith(("{", "[", '"', "'")):
+        value = reader.read(text, key)
+    else:
+        value = text if _is_variable(key) else scalar(text)
+    return nested(key, value), {key[: end + 1]: place for end in range(len(key))} | reader.places
+
+
+def nested(key: Key, value: Any) -> Any:
+    return {key[0]: nested(key[1:], value)} if key else value
+
+
+def merge(base: Any, change: Any) -> Any:
+    """Maps merge, and anything else replaces."""
+    if not (isinstance(base, dict) and isinstance(change, dict)):
+        return change
+    return base | {name: merge(base.get(name), value) for name, value in change.items()}
+
+
+def find(tree: Any, key: Key, default: Any = None) -> Any:
+    for name in key:
+        if not isinstance(tree, dict) or name not in tree:
+            return default
+        tree = tree[name]
+    return tree
+
+
+def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            yield from leaves(value, (*key, name))
+    else:
+        yield key, tree
+
+
+def _is_variable(key: Key) -> bool:
+    """Environment variables are text, and reach the engine as they were written."""
+    return (len(key) == 4 and key[1:3] == ("options", "env")) or key[-2:-1] == ("env_vars",)

@@ -1,0 +1,31 @@
+"""Whether a model has experts, as far as that can be told with no network."""
+
+import os
+import re
+from pathlib import Path
+
+from certify.config.presets import presets
+from certify.config.schema import ROLES, Config
+from certify.inputs.jsontext import read_object
+
+SPARSE_NAME = re.compile(r"moe|mixtral|gpt-oss|b-?a[0-9.]+[bm]\b", re.IGNORECASE)
+
+
+def described(name: str) -> dict | None:
+    """The config.json of a preset or a folder."""
+    path = Path(os.path.expanduser(name), "config.json")
+    return presets().get(name) or (read_object(path) if os.path.isfile(path) else None)
+
+
+def has_experts(config: Config) -> bool:
+    """A hub model is judged by its name and its layouts."""
+    if (description := described(config.model.name)) is not None:
+        return bool(description.get("num_experts_per_tok"))
+    spread = any(config.side(role).layout.ep > 1 for role in ROLES)
+    return spread or bool(SPARSE_NAME.search(config.model.name))
+
+
+def is_nemotron(config: Config) -> bool:
+    """Its experts use squared ReLU, and its other layers are mostly Mamba."""
+    kind = (described(config.model.name) or {}).get("model_type", config.model.name)
+    return "nemotron" in str(kind).lower()

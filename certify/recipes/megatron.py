@@ -1,0 +1,251 @@
+"""`policy.megatron_cfg`, and generation's `mcore_generation_config` on top of it."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from certify.config.resolved import Setting
+from certify.config.schema import Role
+from certify.config.wording import shown
+from certify.recipes import sources
+from certify.recipes.draft import BATCHED, SIZED, Draft
+from certify.recipes.recipe import Section
+
+LAYOUT = {
+    "tensor_model_parallel_size": "tp",
+    "pipeline_model_parallel_size": "pp",
+    "expert_model_parallel_size": "ep",
+    "expert_tensor_parallel_size": "etp",
+}
+# These choose among Megatron's kernels.
+KERNELS = (
+    "apply_rope_fusion",
+    "attention_backend",
+    "batch_invariant_backend",
+    "batch_invariant_collective",
+    "bias_activation_fusion",
+    "flash_attention_version",
+    "inference_grouped_gemm_backend",
+    "inference_moe_token_dispatcher_type",
+    "moe_enable_deepep",
+    "moe_ep_invariant_combine",
+    "moe_flex_dispatcher_backend",
+    "moe_grouped_gemm",
+    "moe_pad_experts_for_cuda_graph_inference",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "moe_router_load_balancing_type",
+    "moe_shared_expert_overlap",
+    "moe_token_dispatcher_type",
+    "transformer_impl",
+    "use_fused_weighted_squared_relu",
+    "use_mamba_mem_eff_path",
+)
+MODEL = (
+    "fp32_residual_connection",
+    "moe_router_enable_expert_bias",
+    "moe_router_group_topk",
+    "moe_router_num_groups",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+)
+# Memory, logging, and whatever acts only in the backward pass or the update.
+INERT = (
+    "activation_checkpointing",
+    "checkpoint",
+    "converter_type",
+    "cuda_graph_modules",
+    "cuda_graph_warmup_steps",
+    "distributed_data_parallel_config",
+    "empty_unused_memory_level",
+    "enabled",
+    "fine_grained_activation_offloading",
+    "force_reconvert_from_hf",
+    "freeze_moe_router",
+    "fused_linear_logprobs_chunk_size",
+    "gradient_accumulation_fusion",
+    "moe_aux_loss_coeff",
+    "moe_per_layer_logging",
+    "moe_router_bias_update_rate",
+    "mtp_*",
+    "offload_modules",
+    "optimizer",
+    "recompute_*",
+    "scheduler",
+    "train_iters",
+    "use_gloo_process_groups",
+)
+# The inference engine's own keys apply even where the model is shared.
+ENGINE = (
+    "async_sched_mode",
+    "block_size_tokens",
+    "cuda_graph_impl",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
+    "materialize_only_last_token_logits",
+    "max_requests",
+    "max_tokens",
+)
+GRAPHS = ("inference_cuda_graph_scope", "num_cuda_graphs", "use_cuda_graphs_for_non_decode_steps")
+ENGINE_INERT = (
+    "async_engine",
+    "expose_http_server",
+    "kv_cache_management_mode",
+    "logging_step_interval",
+    "parsers",
+    "refit_backend",
+    "static_kv_memory_pointers",
+)
+# What zero_train_gen_mismatch sets, whatever the recipe says.
+ZERO_MODEL = {
+    "batch_invariant_mode": True,
+    "batch_invariant_backend": "te_native",
+    "attention_backend": "flash",
+    "moe_permute_fusion": False,
+}
+ZERO_ENGINE = {"logprobs_mode": "raw_logprobs", "enable_chunked_prefill": False}
+# The keys that `_model` reads, beside LAYOUT, KERNELS and MODEL.
+MODEL_SIDE = (
+    "batch_invariant_mode",
+    "env_vars",
+    "first_last_layers_bf16",
+    "fp8_cfg",
+    "model_overrides",
+    "moe_router_dtype",
+    "num_layers_at_end_in_bf16",
+    "num_layers_at_start_in_bf16",
+    "sequence_parallel",
+    "te_precision_config_file",
+)
+
+
+def megatron_training(draft: Draft, section: Section) -> None:
+    draft.put("training.engine", replace(section.take("enabled"), value="megatron"))
+    _force(section, section, ZERO_MODEL)
+    _model(draft, "training", section)
+    if (context := section.take("context_parallel_size", 1)).value != 1:
+        draft.unsupported(context, "context parallelism", 1)
+    draft.settings["training.layout.cp"] = context
+    fused = draft.settings["training.fused_linear_logprobs"] = section.flag(
+        "use_fused_linear_logprobs"
+    )
+    draft.require_off(fused, "NeMo RL's fused logprobs")
+    draft.require_off(section.inner("peft").flag("enabled"), "LoRA")
+    draft.stand_in(BATCHED, section.given(["defer_fp32_logits"]))
+    if (graphs := section.take("cuda_graph_impl", "none")).value != "none":
+        draft.unsupported(graphs, "CUDA graphs in training", "none")
+    pipeline, dtype = section.take("pipeline_dtype"), draft.settings["training.dtype"]
+    if pipeline.value not in (None, dtype.value):
+        draft.unsupported(pipeline, "a pipeline in another dtype than the model's", dtype.value)
+    section.skip(INERT)
+    draft.finish(section)
+
+
+def megatron_generation(draft: Draft, own: Section, training: Section, colocated: Setting) -> None:
+    _force(own, training, ZERO_ENGINE)
+    forced = {name: it for name, it in training.forced.items() if name not in own.keys}
+    merged = Section(own.recipe, own.home, training.keys | own.keys, forced)
+    # Generation's context parallelism is always 1.
+    shared = colocated.value and training.take("context_parallel_size", 1).value == 1
+    shared = shared and all(
+        merged.take(name).value == training.take(name).value
+        for name in (*LAYOUT, "transformer_impl")
+    )
+    draft.settings["generation.shares_model"] = replace(colocated, value=bool(shared))
+    _model(
+        draft, "generation", training if shared else merged, training if colocated.value else None
+    )
+    for name, setting in own.given(own.keys.keys() & {*KERNELS, *MODEL, *MODEL_SIDE}).items():
+        theirs = training.take(name).value
+        if setting.value == theirs:
+            continue
+        if shared or (colocated.value and name == "env_vars"):
+            _ignore_colocated(draft, name, setting, theirs)
+        elif isinstance(theirs, dict) and (lost := theirs.keys() - own.inner(name).keys.keys()):
+            why = (
+                f"It replaces training's whole map, so generation loses {', '.join(sorted(lost))}."
+            )
+            draft.ignored(setting, why, "Repeat those keys here.", sources.GENERATION)
+    own.skip([*LAYOUT, *INERT])
+    _engine(draft, own)
+    draft.finish(own)
+
+
+def _force(section: Section, training: Section, values: dict[str, object]) -> None:
+    if (zero := training.flag("zero_train_gen_mismatch")).value:
+        place = f"{zero.place}, by zero_train_gen_mismatch"
+        section.forced = {name: Setting(value, zero.key, place) for name, value in values.items()}
+
+
+def _ignore_colocated(draft: Draft, name: str, setting: Setting, theirs: object) -> None:
+    shown_value = "its own" if name == "env_vars" else shown(theirs)
+    draft.ignored(
+        _without_values(setting) if name == "env_vars" else setting,
+        f"Colocated generation runs on training's model and processes, which keep {shown_value}.",
+        f"Set policy.megatron_cfg.{name} instead, or policy.generation.colocated.enabled=false.",
+        sources.GENERATION,
+    )
+
+
+def _without_values(setting: Setting) -> Setting:
+    return replace(setting, value=[*setting.value]) if isinstance(setting.value, dict) else setting
+
+
+def _model(draft: Draft, role: Role, section: Section, host: Section | None = None) -> None:
+    """`host` owns the processes, where that is not `section`."""
+    invariant = section.flag("batch_invariant_mode")
+    draft.put(f"{role}.stack", replace(invariant, value="native" if invariant.value else "stock"))
+    for name, short in LAYOUT.items():
+        draft.put(f"{role}.layout.{short}", section.take(name, 1))
+    # Megatron's sequence parallelism splits over TP ranks, and with one of them does nothing.
+    sequence, split = section.flag("sequence_parallel"), draft.final(f"{role}.layout.tp") != 1
+    draft.put(f"{role}.layout.sequence_parallel", replace(sequence, value=sequence.value and split))
+    draft.options(role, section.given(KERNELS), kernels=True)
+    overrides = section.inner("model_overrides")
+    draft.options(role, section.given(MODEL) | overrides.given(overrides.keys))
+    draft.environment(role, (host or section).inner("env_vars"))
+    _precision(draft, role, section)
+
+
+def _precision(draft: Draft, role: Role, section: Section) -> None:
+    fp8 = section.inner("fp8_cfg")
+    enabled, file = fp8.flag("enabled"), section.take("te_precision_config_file")
+    draft.require_off(enabled, "FP8 for the whole model, only a te_precision_config_file")
+    quantised = bool(enabled.value or file.value)
+    exempt = section.flag("first_last_layers_bf16").value and quantised
+    found = {
+        "router": section.take("moe_router_dtype"),
+        "fp8": replace(
+            enabled, value=fp8.take("fp8_recipe", True).value if enabled.value else None
+        ),
+        "recipe": replace(file, value=file.value and _rooted(file.value, section.recipe.files[0])),
+    }
+    for name, end in ("first", "start"), ("last", "end"):
+        count = section.take(f"num_layers_at_{end}_in_bf16", 1)
+        found[f"{name}_layers_bf16"] = count if exempt else Setting(0, count.key)
+    draft.settings |= {f"{role}.{name}": setting for name, setting in found.items()}
+
+
+def _rooted(name: object, recipe: Path) -> str:
+    """NeMo RL runs from its repository's root, which is some folder above the recipe."""
+    for folder in Path(os.path.abspath(recipe)).parents:
+        if os.path.isfile(folder / str(name)):
+            return os.path.relpath(folder / str(name))
+    return str(name)
+
+
+def _engine(draft: Draft, section: Section) -> None:
+    options, graphs = section.given(ENGINE), section.given(GRAPHS)
+    eager = section.take("cuda_graph_impl").value == "none"
+    draft.options("generation", options if eager else options | graphs)
+    draft.settings["generation.logprobs_mode"] = section.take("logprobs_mode", "raw_logprobs")
+    draft.stand_in(SIZED, section.given(["buffer_size_gb", "max_model_len"]))
+    draft.require_off(section.take("num_speculative_tokens"), "speculative decoding")
+    if (state := section.take("mamba_inference_ssm_states_dtype")).value is not None:
+        draft.settings["generation.mamba_state"] = state
+        if state.value != "float32":
+            draft.unsupported(state, "a Mamba state in another dtype than float32", "float32")
+    if (context := section.take("context_parallel_size", 1)).value != 1:
+        why = "Generation never uses context parallelism."
+        draft.ignored(context, why, "Remove it.", sources.GENERATION)
+    section.skip(ENGINE_INERT)

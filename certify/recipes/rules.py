@@ -1,0 +1,207 @@
+"""Why the two sides of a config or a recipe cannot be bitwise. No rule loads a model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from certify.config.resolved import Finding, Kind, Resolved, Setting
+from certify.config.schema import ROLES, Role
+from certify.recipes import sources
+from certify.recipes.draft import spelt
+from certify.recipes.experts import has_experts, is_nemotron
+
+OUR_KERNELS = (
+    "use certify's kernels on both sides: generation.stack=invariant training.stack=invariant"
+)
+# Their scales are shared between rows.
+ACROSS_ROWS = ("delayed", "tensorwise", "nvfp4")
+
+
+def apply_rules(resolved: Resolved) -> list[Finding]:
+    rules = [_stacks, _precision, unprocessed_logprobs, _loop]
+    sides = [resolved.config.side(role) for role in ROLES]
+    if all(side.engine == "megatron" and side.stack != "invariant" for side in sides):
+        rules += [_megatron_layout, _megatron_kernels]
+    return [finding for rule in rules for finding in rule(resolved)]
+
+
+def unprocessed_logprobs(resolved: Resolved) -> Iterator[Finding]:
+    mode = _get(resolved, "generation.logprobs_mode")
+    if mode.value == "raw_logprobs" and resolved.config.sampling.processes:
+        problem = "Generation reports raw logprobs, and the trainer processed ones."
+        fix = "Sample with temperature 1, top_p 1 and no top_k"
+        if "zero_train_gen_mismatch" not in mode.place:
+            fix += f", or set {mode.key}=processed_logprobs"
+        yield Finding("reason", mode, problem, f"{fix}.", sources.LOGPROBS)
+
+
+def _get(resolved: Resolved, name: str, default: Any = None) -> Setting:
+    return resolved.settings.get(name) or Setting(default, _key(resolved, name))
+
+
+def _key(resolved: Resolved, name: str) -> str:
+    """How to set one of Megatron's options that is not set yet."""
+    role, _, option = name.partition(".options.")
+    if not (resolved.is_recipe and option):
+        return name
+    hosted = option.startswith("env.") and resolved.config.placement == "colocated"
+    own = role == "generation" and not hosted
+    section = "generation.mcore_generation_config" if own else "megatron_cfg"
+    return f"policy.{section}.{option.replace('env.', 'env_vars.', 1)}"
+
+
+def _set(kind: Kind, setting: Setting, problem: str, value: Any, source: str) -> Finding:
+    return Finding(kind, setting, problem, f"Set {setting.key}={spelt(value)}.", source)
+
+
+def _unequal(
+    resolved: Resolved, name: str, kind: Kind, what: str, source: str
+) -> Iterator[Finding]:
+    generation, training = (resolved.settings.get(f"{role}.{name}") for role in ROLES)
+    if generation and training and generation.value != training.value:
+        both = f"generation has {spelt(generation.value)}, and training {spelt(training.value)}"
+        # Where one side has the router that reaches zero, the other one should change.
+        wrong, right = (
+            (training, generation) if generation.value == "fp32" else (generation, training)
+        )
+        yield _set(kind, wrong, f"{what}: {both}.", right.value, source)
+
+
+def _stacks(resolved: Resolved) -> Iterator[Finding]:
+    generation, training = resolved.config.generation, resolved.config.training
+    if generation.stack == training.stack == "invariant":
+        yield from _replaced_kernels(resolved)
+        return
+    both_megatron = generation.engine == training.engine == "megatron"
+    switch = "policy.megatron_cfg.zero_train_gen_mismatch=true"
+    switch = switch if resolved.is_recipe else "stack=native on both sides"
+    fix = f"Set {switch}, or {OUR_KERNELS}." if both_megatron else f"To match them, {OUR_KERNELS}."
+    stock: list[Role] = [role for role in ROLES if resolved.config.side(role).stack == "stock"]
+    if stock:
+        problem = f"The stock kernels of {' and '.join(stock)} change their sums with the batch."
+        setting = replace(_get(resolved, f"{stock[0]}.stack"), key=f"{stock[0]}.stack")
+        yield Finding("reason", setting, problem, fix, sources.STOCK)
+    if generation.engine != training.engine:
+        problem = f"The kernels of {generation.engine} and {training.engine} round differently."
+        if resolved.is_recipe and training.engine == "megatron":
+            fix = f"Set policy.generation.backend=megatron and {switch}, or {OUR_KERNELS}."
+        setting = _get(resolved, "generation.engine")
+        yield Finding("reason", setting, problem, fix, sources.ACROSS_ENGINES)
+    elif generation.stack != training.stack and not stock:
+        problem = f"The {generation.stack} and {training.stack} stacks are different kernels."
+        yield Finding("reason", _get(resolved, "generation.stack"), problem, fix, sources.MEGATRON)
+
+
+def _replaced_kernels(resolved: Resolved) -> Iterator[Finding]:
+    kernels = {role: resolved.config.side(role).kernels for role in ROLES}
+    for operator in dict(kernels["generation"].items() ^ kernels["training"].items()):
+        role = "generation" if operator in kernels["generation"] else "training"
+        problem = f"The sides use different {operator} kernels, which must round alike."
+        setting = _get(resolved, f"{role}.kernels.{operator}")
+        yield Finding("caution", setting, problem, "`certify run` shows whether they do.")
+
+
+def _precision(resolved: Resolved) -> Iterator[Finding]:
+    for name, what in {
+        "dtype": "The dtypes differ",
+        "router": "The routers' dtypes differ, which can flip the choice of experts",
+        "recipe": "The precision files differ",
+        "first_layers_bf16": "Different layers stay in BF16",
+        "last_layers_bf16": "Different layers stay in BF16",
+    }.items():
+        yield from _unequal(resolved, name, "reason", what, sources.ARITHMETIC)
+    fp8 = [_get(resolved, f"{role}.fp8") for role in ROLES]
+    quantised = [setting for setting in fp8 if setting.value]
+    if fp8[0].value != fp8[1].value:
+        problem = (
+            f"FP8 is {fp8[0].value or 'off'} in generation, {fp8[1].value or 'off'} in training."
+        )
+        fix = "Use one format on both sides, or none."
+        yield Finding("reason", quantised[0], problem, fix, sources.ARITHMETIC)
+    for setting in quantised[-1:]:
+        if setting.value in ACROSS_ROWS:
+            problem = "This format's scales depend on the other rows of a batch."
+            yield Finding("reason", setting, problem, "Use mxfp8, or BF16.", sources.ARITHMETIC)
+    cache = _get(resolved, "generation.options.kv_cache_dtype")
+    if str(cache.value).startswith(("fp8", "nvfp4", "int")):
+        problem = "Generation rounds its cached keys and values, and training does not."
+        yield _set("reason", cache, problem, "auto", sources.ARITHMETIC)
+    if (state := _get(resolved, "generation.mamba_state", "float32")).value != "float32":
+        problem = "Generation rounds Mamba's state at each step, and training's scan does not."
+        yield _set("reason", state, problem, "float32", sources.ARITHMETIC)
+
+
+def _loop(resolved: Resolved) -> Iterator[Finding]:
+    if (setting := _get(resolved, "asynchronous")).value:
+        problem = "Asynchronous training scores tokens that older weights generated."
+        yield _set("reason", setting, problem, False, sources.BACK_ENDS)
+    if (setting := _get(resolved, "force_on_policy_ratio")).value:
+        problem = "The trainer may skip scoring, and then `certify diff` has nothing to compare."
+        yield _set("caution", setting, problem, False, sources.BACK_ENDS)
+    if (setting := _get(resolved, "training.layout.cp", 1)).value != 1:
+        problem = "Context parallelism splits attention's sums in training alone."
+        yield _set("reason", setting, problem, 1, sources.LATER_ZERO_KL)
+
+
+def _megatron_layout(resolved: Resolved) -> Iterator[Finding]:
+    for name in "layout.tp", "layout.etp":
+        what = "Tensor parallelism splits sums differently"
+        yield from _unequal(resolved, name, "reason", what, sources.MEGATRON)
+    what = "Megatron does not promise equal bits across expert-parallel sizes"
+    yield from _unequal(resolved, "layout.ep", "caution", what, sources.ZERO_KL)
+    if not resolved.is_recipe:
+        return
+    for name in "sequence_packing", "fused_linear_logprobs":
+        if (setting := _get(resolved, f"training.{name}")).value:
+            problem = "With this, scoring takes another log-softmax than generation's."
+            yield _set("reason", setting, problem, False, sources.LATER_ZERO_KL)
+    colocated = _get(resolved, "generation.colocated")
+    if colocated.value and not _get(resolved, "generation.shares_model").value:
+        problem = "Older versions reuse the training model, and ignore generation's model settings."
+        yield _set("caution", colocated, problem, False, sources.GENERATION)
+    if resolved.config.training.stack == "native":
+        problem = "Later versions refuse this in batch-invariant mode, and refuse Hopper too."
+        for setting, value in (colocated, False), (_get(resolved, "training.layout.tp"), 1):
+            if setting.value != value:
+                yield _set("caution", setting, problem, value, sources.LATER_ZERO_KL)
+
+
+def _megatron_kernels(resolved: Resolved) -> Iterator[Finding]:
+    config = resolved.config
+    experts, nemotron = has_experts(config), is_nemotron(config)
+    # Without a recipe, the harness's own defaults for `native` apply.
+    ours = not resolved.is_recipe and config.generation.stack == "native"
+    layers = _get(resolved, "generation.options.transformer_impl", ours and "inference_optimized")
+    optimised = layers.value == "inference_optimized"
+    router = resolved.settings.get("training.router") or _get(resolved, "precision.router")
+    if experts and router.value != "fp32":
+        problem = "Megatron's batch-invariant sequence routes in float32."
+        yield _set("reason" if optimised else "caution", router, problem, "fp32", sources.ZERO_KL)
+    if optimised and experts:
+        name = "use_fused_weighted_squared_relu" if nemotron else "bias_activation_fusion"
+        fusion = _get(resolved, f"training.options.{name}", ours and not nemotron)
+        if not fusion.value:
+            problem = (
+                "Generation's experts round the weighted activation once, and training's twice."
+            )
+            yield _set("reason", fusion, problem, True, sources.MEGATRON_TE)
+        if not nemotron:
+            problem = "In 0.21.0, SwiGLU is g * sigmoid(g) in training, and g / (1 + exp(-g)) here."
+            fix = f"Use a release that matches them, or {OUR_KERNELS}."
+            yield Finding("caution", layers, problem, fix, sources.MEGATRON_TE)
+    if config.generation.stack != "native":
+        return
+    backend = _get(resolved, "generation.options.batch_invariant_backend", "te_native")
+    workspace = _get(resolved, "generation.options.env.CUBLAS_WORKSPACE_CONFIG")
+    if optimised and backend.value == "te_native" and workspace.value != ":0:0":
+        problem = "The inference layers' torch.matmul varies with the row count, under te_native."
+        yield _set("reason", workspace, problem, ":0:0", sources.MEGATRON_TE)
+    if (cache := _get(resolved, "generation.options.enable_prefix_caching")).value:
+        problem = "The recipes that reach zero have no prefix cache."
+        yield _set("caution", cache, problem, False, sources.ZERO_KL)
+    if (
+        nemotron
+        and (mamba := _get(resolved, "training.options.env.MAMBA_DETERMINISTIC")).value != "1"
+    ):
+        problem = "Mamba's kernels are autotuned, unless the job's own environment sets this."
+        yield _set("caution", mamba, problem, "1", sources.ZERO_KL)

@@ -1,0 +1,128 @@
+"""A NeMo RL recipe and its overrides as a config, with an account of every departure."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from certify.config.build import build_config, settings_of
+from certify.config.resolved import Resolved, Setting
+from certify.config.schema import ROLES, Config, Grpo, Precision
+from certify.config.tree import Places, Tree, find, leaves, merge, override_key, read_override
+from certify.recipes.draft import Draft, spelt
+from certify.recipes.experts import described, has_experts
+from certify.recipes.inheritance import Family
+from certify.recipes.policy import read_policy
+from certify.recipes.recipe import ABSENT, Recipe, changed
+from certify.recipes.rules import unprocessed_logprobs
+
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def translate(family: Family, overrides: Sequence[str]) -> Resolved:
+    recipe = Recipe(family)
+    asked: Tree = {}
+    asked_places: Places = {}
+    for override in overrides:
+        if _is_ours(override):
+            change, places = read_override(override)
+            asked, asked_places = merge(asked, change), asked_places | places
+        else:
+            recipe.override(override)
+    draft = Draft(asked)
+    read_policy(draft, recipe)
+    _beyond_the_policy(draft, recipe)
+    _one_precision(draft)
+
+    def build() -> Config:
+        return build_config(merge(draft.tree, asked), draft.places | asked_places)
+
+    _complete_layouts(draft, build())
+    config = build()
+    settings = settings_of(config, draft.places | asked_places)
+    settings |= {name: it for name, it in draft.settings.items() if not draft.overridden(name)}
+    resolved = Resolved(config, settings, list(map(str, recipe.files)), True, draft.findings)
+    # A run applies the same processing to both sides, and would pass where the recipe does not.
+    for finding in unprocessed_logprobs(resolved):
+        problem = "certify cannot run sides whose logprobs mean different things."
+        draft.add("unsupported", finding.setting, problem, finding.fix)
+    return replace(resolved, notes=[f"recipe: {note}" for note in _notes(draft, recipe, config)])
+
+
+def _is_ours(override: str) -> bool:
+    key = override_key(override)
+    if key[0] == "grpo":  # Both have this section, with no key in common.
+        return key[-1] in Grpo.model_fields
+    return key[0] in Config.model_fields
+
+
+def _beyond_the_policy(draft: Draft, recipe: Recipe) -> None:
+    draft.settings |= {
+        "asynchronous": recipe.section("grpo.async_grpo").flag("enabled"),
+        "force_on_policy_ratio": recipe.section("loss_fn").flag("force_on_policy_ratio"),
+    }
+    if draft.settings["asynchronous"].value:
+        draft.notes.append("both sides have the same weights, though async_grpo lets them differ")
+    checkpoint = recipe.section("checkpointing").unread().get("pretrained_checkpoint")
+    if checkpoint and checkpoint.value:
+        draft.unsupported(checkpoint, "a Megatron checkpoint, only a Hugging Face one")
+
+
+def _one_precision(draft: Draft) -> None:
+    """A recipe has a precision for each side, and a config has one for both."""
+    description = described(str(draft.final("model.name")))
+    if description is not None and not description.get("num_experts_per_tok"):
+        for role in ROLES:
+            draft.settings.pop(f"{role}.router", None)
+    for name in Precision.model_fields:
+        generation, training = (draft.settings.get(f"{role}.{name}") for role in ROLES)
+        if training is None:
+            continue
+        if training.value is not None:
+            value = DTYPES.get(str(training.value), training.value)
+            draft.put(f"precision.{name}", replace(training, value=value))
+        if draft.overridden(f"precision.{name}"):
+            for role in ROLES:
+                draft.settings.pop(f"{role}.{name}", None)
+        elif name == "router" and training.value is None:
+            draft.unsupported(training, "a router in the model's own dtype", "fp32")
+        elif name == "recipe" and generation is None:
+            draft.settings["generation.recipe"] = Setting(None, training.key)
+            if training.value:
+                draft.unsupported(training, "a precision file that reaches training alone")
+        elif generation and generation.value != training.value:
+            problem = f"certify cannot run a different {name} on each side."
+            fix = f"Make them equal, or set precision.{name} for both."
+            draft.add("unsupported", generation, problem, fix)
+
+
+def _complete_layouts(draft: Draft, config: Config) -> None:
+    """The sizes that NeMo RL leaves to the engine and to the cluster."""
+    layout = config.generation.layout
+    if config.generation.engine == "vllm" and layout.ep == 1 and has_experts(config):
+        split = draft.settings.get("generation.layout.tp", draft.settings["generation.engine"])
+        draft.put("generation.layout.etp", replace(split, value=layout.tp))
+    layouts = {role: config.side(role).layout for role in ROLES}
+    ranks = math.lcm(*(each.ranks for each in layouts.values()))
+    for role, layout in layouts.items():
+        if config.placement == "colocated" and layout.ranks != ranks:
+            size = ranks // (layout.tp * layout.pp)
+            draft.put(f"{role}.layout.dp", Setting(size, f"{role}.layout.dp", "colocation"))
+
+
+def _notes(draft: Draft, recipe: Recipe, config: Config) -> Iterator[str]:
+    yield from recipe.changes
+    for key, value in leaves(draft.asked):
+        before = find(draft.tree, key, ABSENT)
+        if before is not ABSENT and before != value:
+            yield changed(".".join(key), before, value)
+    cluster = recipe.section("cluster")
+    nodes, each = (cluster.take(name, 1).value for name in ("num_nodes", "gpus_per_node"))
+    ranks = " and ".join(f"{config.side(role).layout.ranks} for {role}" for role in ROLES)
+    yield f"the ranks are {ranks}, in place of a cluster of {nodes} × {each} GPUs"
+    yield f"{config.prompts or 'the built-in prompts'} in place of the recipe's data"
+    if config.steps:
+        yield "updates use certify's own rewards, loss and optimiser settings"
+    yield from dict.fromkeys(draft.notes)
+    for what, values in draft.replaced.items():
+        if values:
+            yield f"{what} {', '.join(f'{name}={spelt(value)}' for name, value in values.items())}"
