@@ -1,0 +1,115 @@
+"""One call of an operator, which can be cut down to some rows, saved and made again."""
+
+import inspect
+import json
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import harnesses.kernels
+from harnesses.kernels import AttentionBatch, Kernels
+
+# The arguments that have an entry for each row.
+ROWS = {
+    "linear": ("x",),
+    "row_parallel_linear": ("x",),
+    "rms_norm": ("x",),
+    "rope": ("x", "positions"),
+    "attention": ("q",),
+    "swiglu": ("gate", "up", "probs"),
+    "squared_relu": ("x", "probs"),
+    "route": ("x", "ids"),
+    "grouped_linear": ("x",),
+    "experts": ("x", "ids", "probs"),
+    "combine": ("outputs",),
+    "logprobs": ("logits", "tokens"),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: str
+    arguments: dict[str, Any]  # By the built-in's names.
+
+    @classmethod
+    def bind(cls, operator: str, args: Any, kwargs: dict[str, Any]) -> "Call":
+        arguments = dict(_signature(operator).bind(*args, **kwargs).arguments)
+        if arguments.get("gather") is not None:
+            arguments["gather"] = _own_partials
+        return cls(operator, arguments)
+
+    @property
+    def first(self) -> Tensor:
+        return self.arguments[ROWS[self.operator][0]]
+
+    def run(self, kernels: Kernels) -> Any:
+        bound = inspect.BoundArguments(_signature(self.operator), self.arguments)  # type: ignore[arg-type]
+        return kernels.call(self.operator, *bound.args, **bound.kwargs)
+
+    def having(self, **arguments: Any) -> "Call":
+        return replace(self, arguments=self.arguments | arguments)
+
+    def select(self, index: Tensor) -> "Call":
+        """Contiguous copies of these rows. For `grouped_linear`, the index must not descend."""
+        given = [name for name in ROWS[self.operator] if self.arguments.get(name) is not None]
+        chosen = {name: self.arguments[name][index].contiguous() for name in given}
+        if self.operator == "grouped_linear":
+            offsets = self.arguments["offsets"].long()
+            chosen["offsets"] = torch.searchsorted(index, offsets, out_int32=True)
+        return self.having(**chosen)
+
+    def to_bytes(self, notes: dict[str, Any]) -> bytes:
+        values = dict(self.arguments)
+        if batch := values.pop("batch", None):
+            values |= {f"batch.{name}": value for name, value in vars(batch).items()}
+        return pack(values, notes | {"operator": self.operator})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, device: torch.device) -> tuple["Call", dict[str, Any]]:
+        values, notes = unpack(data, device)
+        batch = {n[6:]: values.pop(n) for n in list(values) if n.startswith("batch.")}
+        if batch:
+            values["batch"] = AttentionBatch(**batch)
+        return cls(notes["operator"], values), notes
+
+
+def pack(values: dict[str, Any], notes: dict[str, Any]) -> bytes:
+    """A safetensors file. Its metadata holds the other arguments, and the tensors' strides."""
+    arrays = {name: value.detach() for name, value in values.items() if torch.is_tensor(value)}
+    others = {name: value for name, value in values.items() if name not in arrays}
+    if others.get("gather") is not None:
+        others["gather"] = True
+    strides = {name: array.stride() for name, array in arrays.items()}
+    text = json.dumps(notes | {"arguments": others, "strides": strides}, default=str)
+    copies = {name: array.contiguous().to("cpu", copy=True) for name, array in arrays.items()}
+    return safetensors.torch.save(copies, {"certify": text})
+
+
+def unpack(data: bytes, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    notes = json.loads(header["__metadata__"]["certify"])
+    values = notes.pop("arguments")
+    if values.get("gather"):
+        values["gather"] = _own_partials
+    if "dtype" in values:
+        values["dtype"] = getattr(torch, values["dtype"].removeprefix("torch."))
+    for name, array in safetensors.torch.load(data).items():
+        values[name] = array.to(device)
+        if 0 not in (strides := notes["strides"][name]):
+            strided = torch.empty_strided(array.shape, strides, dtype=array.dtype, device=device)
+            values[name] = strided.copy_(array)
+    return values, notes
+
+
+def _own_partials(partials: Tensor) -> Tensor:
+    """In place of a collective, since one rank makes the call again by itself."""
+    return partials
+
+
+@cache
+def _signature(operator: str) -> inspect.Signature:
+    return inspect.signature(getattr(harnesses.kernels, operator))

@@ -1,0 +1,22 @@
+"""Which modules of a Transformers model show which points, for tracing."""
+
+from harnesses.tracing.points import Site
+
+LAYER = {
+    "input_layernorm": Site(("input",), ("attention_norm",)),
+    "self_attn.q_proj": Site(outputs=("q",)),
+    "self_attn.k_proj": Site(outputs=("k",)),
+    "self_attn.v_proj": Site(outputs=("v",)),
+    "self_attn.q_norm": Site(outputs=("q_norm",)),
+    "self_attn.k_norm": Site(outputs=("k_norm",)),
+    "self_attn.o_proj": Site(("attention",), ("o",)),
+    "post_attention_layernorm": Site(("residual",), ("mlp_norm",)),
+    "mlp.gate_proj": Site(outputs=("gate",)),
+    "mlp.up_proj": Site(outputs=("up",)),
+    "mlp.down_proj": Site(("activation",), ("down",)),
+    "mlp.gate": Site(outputs=("route",)),
+    "mlp.experts": Site(outputs=("moe",)),
+    "block_sparse_moe.router": Site(outputs=("route",)),
+    "block_sparse_moe.experts": Site(outputs=("moe",)),
+}
+HEAD = {"norm": Site(("input",), ("final_norm",))}
