@@ -1,13 +1,16 @@
 """Batch-invariant operators for CPUs and CUDA devices. See docs/kernels.md."""
 
 from harnesses.kernels.attention import attention
-from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.batch import AttentionBatch, StateBatch
+from harnesses.kernels.causal_conv import causal_conv
 from harnesses.kernels.combine import combine
 from harnesses.kernels.cpu.library import BuildError
 from harnesses.kernels.experts import experts
+from harnesses.kernels.gated_rms_norm import gated_rms_norm
 from harnesses.kernels.grouped_linear import grouped_linear
 from harnesses.kernels.linear import linear
 from harnesses.kernels.logprobs import logprobs, truncate
+from harnesses.kernels.mamba_scan import mamba_scan
 from harnesses.kernels.rms_norm import rms_norm
 from harnesses.kernels.rope import rope, rope_table
 from harnesses.kernels.route import route
@@ -21,12 +24,16 @@ __all__ = [
     "AttentionBatch",
     "BuildError",
     "Kernels",
+    "StateBatch",
     "attention",
+    "causal_conv",
     "combine",
     "experts",
+    "gated_rms_norm",
     "grouped_linear",
     "linear",
     "logprobs",
+    "mamba_scan",
     "rms_norm",
     "rope",
     "rope_table",

@@ -1,4 +1,4 @@
-"""Where each sequence's queries and keys lie in the tensors given to attention."""
+"""Where each sequence's rows, keys and state lie in the tensors given to an operator."""
 
 from dataclasses import dataclass
 
@@ -55,3 +55,47 @@ class AttentionBatch:
             )
         if tensor.stride(-1) != 1:
             object.__setattr__(self, name, tensor.contiguous())
+
+
+@dataclass(frozen=True, eq=False)
+class StateBatch:
+    """The layout of n sequences for the operators that carry a recurrent state.
+
+    Attributes:
+        offsets: int32[n + 1]. Sequence i owns rows `offsets[i]:offsets[i + 1]`. Rows of no
+            sequence are padding: they may hold anything, and come back as zeros.
+        slots: int32[n], all different. Each sequence's place in a state, by default its own index.
+            A negative slot makes the sequence padding. A new sequence's slot must hold zeros.
+    """
+
+    offsets: torch.Tensor
+    slots: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        offsets, slots = self.offsets, self.slots
+        if offsets.dtype != torch.int32 or offsets.dim() != 1 or not len(offsets):
+            raise ValueError(
+                f"StateBatch.offsets is {offsets.dtype}{list(offsets.shape)}. Use int32[n + 1]."
+            )
+        object.__setattr__(self, "offsets", offsets.contiguous())
+        if slots is None:
+            return
+        if (slots.dtype, slots.shape, slots.device) != (torch.int32, (self.count,), offsets.device):
+            raise ValueError(
+                f"StateBatch.slots is {slots.dtype}{list(slots.shape)} on {slots.device}. "
+                f"Use int32[{self.count}] on {offsets.device}."
+            )
+        object.__setattr__(self, "slots", slots.contiguous())
+
+    @property
+    def count(self) -> int:
+        return len(self.offsets) - 1
+
+    def owners(self, tokens: int) -> torch.Tensor:
+        """The sequence of each row, and -1 for padding."""
+        rows = torch.arange(tokens, dtype=torch.int32, device=self.offsets.device)
+        owners = torch.searchsorted(self.offsets, rows, right=True) - 1
+        # The last entry serves rows both before the first sequence and after the last.
+        real = owners.new_zeros(self.count + 1, dtype=torch.bool)
+        real[:-1] = True if self.slots is None else self.slots >= 0
+        return owners.where(real[owners], -1)

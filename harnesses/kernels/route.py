@@ -15,6 +15,8 @@ def route(
     normalize: bool = True,
     dtype: torch.dtype = torch.float32,
     ids: Tensor | None = None,
+    sigmoid_bias: Tensor | None = None,
+    scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Chooses experts for `x[rows, H]`: float32 probabilities and int32 ids, both [rows, top_k].
 
@@ -22,6 +24,9 @@ def route(
     The highest scores win, and a tie goes to the lower id. Probabilities are the softmax over all
     experts, renormalised over the chosen ones if `normalize`. Slots are in ascending expert id.
     `ids[rows, top_k]` forces the choice, which replays another run's routing.
+
+    With `sigmoid_bias[E]`, the highest of sigmoid(score) + bias win instead. Probabilities are the
+    sigmoids without the bias, divided by their sum + 1e-20 if `normalize`, times `scale`.
     """
     check("route: x", x, ("rows", "H"))
     check("route: weight", weight, ("E", x.shape[1]), beside=x)
@@ -30,6 +35,9 @@ def route(
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"route: dtype is {dtype}. Use torch.float32 or torch.float64.")
     check("route: ids", ids, (x.shape[0], top_k), INDICES, beside=x)
+    check("route: sigmoid_bias", sigmoid_bias, weight.shape[:1], beside=x)
+    if sigmoid_bias is None and scale != 1.0:
+        raise ValueError(f"route: scale={scale} needs a sigmoid_bias, which may be zeros.")
     if x.dtype != weight.dtype:  # Some models keep the router's weight in float32.
         x, weight = x.float(), weight.float()
     if ids is not None:
@@ -38,8 +46,13 @@ def route(
     kernels = backend(x)
     operands = unit_stride(x), unit_stride(weight)
     scores = differentiable(kernels.matmul, linear_backward, *operands, None, dtype)
-    probs, chosen = kernels.top_experts(scores.detach(), top_k, normalize, ids)
-    return differentiable(lambda *_: probs, _backward, scores, chosen, normalize), chosen
+    if sigmoid_bias is None:
+        probs, chosen = kernels.top_experts(scores.detach(), top_k, normalize, ids)
+        return differentiable(lambda *_: probs, _backward, scores, chosen, normalize), chosen
+    bias = unit_stride(sigmoid_bias.detach())
+    probs, chosen = kernels.top_sigmoids(scores.detach(), bias, top_k, normalize, scale, ids)
+    arguments = scores, chosen, normalize, scale
+    return differentiable(lambda *_: probs, _sigmoid_backward, *arguments), chosen
 
 
 @derivative_of
@@ -47,3 +60,9 @@ def _backward(scores: Tensor, ids: Tensor, normalize: bool) -> Tensor:
     if normalize:
         return scores.gather(1, ids.long()).softmax(-1)
     return scores.softmax(-1).gather(1, ids.long())
+
+
+@derivative_of
+def _sigmoid_backward(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor:
+    shares = scores.gather(1, ids.long()).sigmoid()
+    return shares / (shares.sum(-1, keepdim=True) + 1e-20 if normalize else 1) * scale

@@ -8,11 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from harnesses.kernels.attention import attention
+from harnesses.kernels.causal_conv import causal_conv
 from harnesses.kernels.combine import combine
 from harnesses.kernels.experts import experts, experts_from
+from harnesses.kernels.gated_rms_norm import gated_rms_norm
 from harnesses.kernels.grouped_linear import grouped_linear, unfused_grouped_linear
 from harnesses.kernels.linear import linear
 from harnesses.kernels.logprobs import logprobs
+from harnesses.kernels.mamba_scan import mamba_scan
+from harnesses.kernels.mxfp8_linear import PRODUCTS, with_mxfp8
 from harnesses.kernels.rms_norm import rms_norm
 from harnesses.kernels.rope import rope
 from harnesses.kernels.route import route
@@ -32,6 +36,9 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "grouped_linear": grouped_linear,
     "experts": experts,
     "combine": combine,
+    "causal_conv": causal_conv,
+    "mamba_scan": mamba_scan,
+    "gated_rms_norm": gated_rms_norm,
     "logprobs": logprobs,
 }
 OPERATORS = tuple(_BUILT_IN)
@@ -59,6 +66,9 @@ class Kernels:
     grouped_linear: Callable[..., Tensor]
     experts: Callable[..., Tensor]
     combine: Callable[..., Tensor]
+    causal_conv: Callable[..., Tensor]
+    mamba_scan: Callable[..., Tensor]
+    gated_rms_norm: Callable[..., Tensor]
     logprobs: Callable[..., Tensor]
 
     def __init__(self, replacements: Mapping[str, Callable[..., Any]] | None = None) -> None:
@@ -79,6 +89,7 @@ class Kernels:
             self._functions["grouped_linear"] = partial(unfused_grouped_linear, self.linear)
             self._functions["row_parallel_linear"] = self._unfused_row_parallel_linear
         self._functions.update(replacements)
+        self._functions |= {name: with_mxfp8(self._functions[name]) for name in PRODUCTS}
 
     def call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
         """Runs one operator. Every call passes through here, so a tracer overrides this alone."""

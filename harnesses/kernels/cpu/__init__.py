@@ -6,8 +6,10 @@ The operators have checked shapes and dtypes, and made last strides 1. The C cod
 import torch
 from torch import Tensor
 
-from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.batch import AttentionBatch, StateBatch
 from harnesses.kernels.cpu.library import call
+
+_BAD_SEQUENCE = "a sequence lies outside x, or its slot outside the state."
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -91,6 +93,64 @@ def top_experts(
     bad_index = f"route: a forced id is not one of the {experts} experts."
     call("top_experts", probs, chosen, scores.double().contiguous(), *settings, bad_index=bad_index)
     return probs, chosen
+
+
+def top_sigmoids(
+    scores: Tensor, bias: Tensor, top_k: int, normalize: bool, scale: float, ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    rows, experts = scores.shape
+    probs = scores.new_empty((rows, top_k), dtype=torch.float32)
+    chosen = torch.empty_like(probs, dtype=torch.int32) if ids is None else ids.contiguous()
+    scratch = scores.to(torch.float64, copy=True).contiguous()
+    settings = (rows, experts, int(top_k), bool(normalize), float(scale), ids is not None)
+    bad_index = f"route: a forced id is not one of the {experts} experts."
+    call("top_sigmoids", probs, chosen, scratch, bias.float(), *settings, bad_index=bad_index)
+    return probs, chosen
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, batch: StateBatch, state: Tensor | None
+) -> Tensor:
+    out = x.new_zeros(x.shape)
+    layout = (0,) * 5 if state is None else (len(state), state.shape[2], *state.stride())
+    call(
+        "causal_conv",
+        *(out, x, weight.T.float().contiguous(), None if bias is None else bias.float()),
+        *(batch.offsets, batch.slots, batch.count, len(x), *weight.shape, x.stride(0), x.dtype),
+        *(state, *layout, x.dtype if state is None else state.dtype),
+        bad_index=f"causal_conv: {_BAD_SEQUENCE}",
+    )
+    return out
+
+
+def mamba_scan(
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    a_log: Tensor,
+    d: Tensor,
+    dt_bias: Tensor,
+    batch: StateBatch,
+    state: Tensor | None,
+) -> Tensor:
+    out = x.new_zeros(x.shape)
+    call(
+        "mamba_scan",
+        *(out, x, *x.stride()[:2], dt, dt.stride(0), b, *b.stride()[:2], c, *c.stride()[:2]),
+        *(a_log.float(), d.float(), dt_bias.float(), batch.offsets, batch.slots, batch.count),
+        *(*x.shape, *b.shape[1:], x.dtype, state),
+        *((0, 0) if state is None else (len(state), state.stride(0))),
+        bad_index=f"mamba_scan: {_BAD_SEQUENCE}",
+    )
+    return out
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+    out = x.new_empty(x.shape)
+    layout = (len(x), int(groups), int(x.shape[1] // groups), x.stride(0), gate.stride(0))
+    call("gated_rms_norm", out, x, gate, weight.float(), *layout, float(eps), x.dtype)
+    return out
 
 
 def combine(outputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-/* The choice of experts and their softmax, in float64. */
+/* The choice of experts and their probabilities, in float64. */
 #include "kernels.h"
 
 /* NaN ranks first, so that it reaches the probabilities. */
@@ -38,6 +38,32 @@ int certify_top_experts(float *probs, int32_t *ids, const double *scores, int64_
         for (int64_t i = 0; i < terms; i++) total += exp64(score[normalize ? chosen[i] : i] - peak);
         for (int64_t slot = 0; slot < k; slot++) {
             float prob = (float)(exp64(score[chosen[slot]] - peak) / total);
+            narrow(probs + row * k + slot, &prob, 1, FP32);
+        }
+    }
+    return OK;
+}
+
+static double sigmoid(double x) { return x > 0 ? 1 / (1 + exp64(-x)) : exp64(x) / (1 + exp64(x)); }
+
+/* `scores` is overwritten. */
+int certify_top_sigmoids(float *probs, int32_t *ids, double *scores, const float *bias,
+                         int64_t rows, int64_t experts, int64_t k, int64_t normalize, double scale,
+                         int64_t forced, int64_t threads) {
+    for (int64_t i = 0; forced && i < rows * k; i++)
+        if (ids[i] < 0 || ids[i] >= experts) return BAD_INDEX;
+#pragma omp parallel for num_threads(threads_for(rows * experts * 16, threads))
+    for (int64_t row = 0; row < rows; row++) {
+        double *score = scores + row * experts, biased[experts], total = 0;
+        int32_t *chosen = ids + row * k;
+        for (int64_t i = 0; i < experts; i++) {
+            score[i] = sigmoid(score[i]);
+            biased[i] = score[i] + bias[i];
+        }
+        if (!forced) choose(chosen, biased, experts, k);
+        for (int64_t slot = 0; slot < k; slot++) total += score[chosen[slot]];
+        for (int64_t slot = 0; slot < k; slot++) {
+            float prob = (float)(score[chosen[slot]] / (normalize ? total + 1e-20 : 1) * scale);
             narrow(probs + row * k + slot, &prob, 1, FP32);
         }
     }

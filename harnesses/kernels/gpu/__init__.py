@@ -12,25 +12,32 @@ Arguments are checked by the front end, `harnesses.kernels`. Last strides must b
 
 from harnesses.kernels.gpu.activations import squared_relu, swiglu
 from harnesses.kernels.gpu.attention import attention
+from harnesses.kernels.gpu.causal_conv import causal_conv
 from harnesses.kernels.gpu.combine import combine
 from harnesses.kernels.gpu.exp import exp
+from harnesses.kernels.gpu.gated_rms_norm import gated_rms_norm
 from harnesses.kernels.gpu.grouped_matmul import grouped_matmul
 from harnesses.kernels.gpu.log_softmax import log_softmax_at
+from harnesses.kernels.gpu.mamba_scan import mamba_scan
 from harnesses.kernels.gpu.matmul import matmul
 from harnesses.kernels.gpu.rms_norm import rms_norm
 from harnesses.kernels.gpu.rope import rope
-from harnesses.kernels.gpu.top_experts import top_experts
+from harnesses.kernels.gpu.top_experts import top_experts, top_sigmoids
 
 __all__ = [
     "attention",
+    "causal_conv",
     "combine",
     "exp",
+    "gated_rms_norm",
     "grouped_matmul",
     "log_softmax_at",
+    "mamba_scan",
     "matmul",
     "rms_norm",
     "rope",
     "squared_relu",
     "swiglu",
     "top_experts",
+    "top_sigmoids",
 ]

@@ -19,13 +19,20 @@ def _divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
     return quotient
 
 
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return _divide(tl.full(x.shape, 1.0, x.dtype), 1.0 + accurate_exp(-x))
+
+
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["scores", "forced"])
 def _top_experts(
     probs: tl.tensor,
     ids: tl.tensor,
     scores: tl.tensor,
     forced: tl.tensor,
+    bias: tl.tensor,
     stride: tl.tensor,
+    SCALE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -40,7 +47,10 @@ def _top_experts(
     values = tl.load(scores + expert, expert < EXPERTS, float("-inf"))
 
     if forced is None:
-        keys = tl.where(values == values, values, float("-inf"))
+        keys = values
+        if bias is not None:
+            keys = _sigmoid(values) + tl.load(bias + expert, expert < EXPERTS, 0.0).to(values.dtype)
+        keys = tl.where(keys == keys, keys, float("-inf"))
         free = expert < EXPERTS
         chosen = tl.full((1, SLOTS), EXPERTS, tl.int32)
         for rank in range(TOP_K):
@@ -53,10 +63,16 @@ def _top_experts(
     chosen = tl.sort(chosen, dim=1)
 
     picked = tl.load(scores + chosen, (chosen >= 0) & (chosen < EXPERTS), float("nan"))
-    # Renormalising is a softmax over the chosen alone, which forced experts cannot underflow.
-    terms = tl.where(used, picked, float("-inf")) if NORMALIZE else values
-    peak = tl.max(terms, axis=1, keep_dims=True)
-    shares = _divide(accurate_exp(picked - peak), tree_sum(accurate_exp(terms - peak)))
+    if bias is None:
+        # Renormalising is a softmax over the chosen alone, which forced experts cannot underflow.
+        terms = tl.where(used, picked, float("-inf")) if NORMALIZE else values
+        peak = tl.max(terms, axis=1, keep_dims=True)
+        shares = _divide(accurate_exp(picked - peak), tree_sum(accurate_exp(terms - peak)))
+    else:
+        shares = tl.where(used, _sigmoid(picked), 0.0)
+        if NORMALIZE:
+            shares = _divide(shares, tree_sum(shares) + 1e-20)
+        shares *= SCALE
     tl.store(probs + row * TOP_K + slot, shares, used)
     tl.store(ids + row * TOP_K + slot, chosen, used)
 
@@ -70,14 +86,38 @@ def top_experts(
     NaN counting as -inf. The softmax is over all experts, or over the chosen if `normalize`. It
     is summed over a fixed tree in the scores' dtype, and rounded once.
     """
+    return _choose(scores, None, top_k, normalize, 1.0, ids)
+
+
+def top_sigmoids(
+    scores: torch.Tensor,
+    bias: torch.Tensor,
+    top_k: int,
+    normalize: bool,
+    scale: float,
+    ids: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `top_experts`, choosing on sigmoid + bias, and weighing by the sigmoids times `scale`."""
+    return _choose(scores, bias, top_k, normalize, float(scale), ids)
+
+
+def _choose(
+    scores: torch.Tensor,
+    bias: torch.Tensor | None,
+    top_k: int,
+    normalize: bool,
+    scale: float,
+    ids: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
     rows, experts = scores.shape
     probs = scores.new_empty((rows, top_k), dtype=torch.float32)
     chosen = scores.new_empty((rows, top_k), dtype=torch.int32)
     launch(
         _top_experts,
         rows,
-        *(probs, chosen, scores, None if ids is None else ids.contiguous(), scores.stride(0)),
-        *(experts, top_k, normalize, next_power_of_two(experts), max(2, next_power_of_two(top_k))),
+        *(probs, chosen, scores, None if ids is None else ids.contiguous(), bias),
+        *(scores.stride(0), scale, experts, top_k, normalize),
+        *(next_power_of_two(experts), max(2, next_power_of_two(top_k))),
         num_warps=1,
     )
     return probs, chosen

@@ -34,6 +34,8 @@ def digests():
         q, weight = q.to(dtype), (noise(21, 603) / 16).to(dtype)
         probs, ids = kernels.route(x, weight, 3)
         w1, w2 = (noise(21, 38, 603) / 16).to(dtype), noise(21, 603, 19).to(dtype)
+        sequences, few = kernels.StateBatch(batch.query_offsets), up[0, :4]
+        scan = q, x[:, :4], q[:, :2, :21], q[:, 2:, 21:42], few, up[1, :4], few - 2
         for name, result in {
             "linear": kernels.linear(x, up, x[:, 0]),
             "rms_norm": kernels.rms_norm(x, up[0], 1e-5),
@@ -44,6 +46,10 @@ def digests():
             "route": probs,
             "route64": kernels.route(x, weight, 3, False, torch.float64)[0],
             "experts": kernels.combine(kernels.experts(x, ids, probs, w1, w2)),
+            "sigmoid_route": kernels.route(x, weight, 3, sigmoid_bias=weight[:, 0], scale=2.5)[0],
+            "causal_conv": kernels.causal_conv(x, up[:4].T, up[4], sequences),
+            "mamba_scan": kernels.mamba_scan(*scan, sequences),
+            "gated_rms_norm": kernels.gated_rms_norm(x, up, up[0], 1e-5, 3),
             "logprobs": kernels.logprobs(x, rows, 0.7, 500, 0.99),
         }.items():
             results.setdefault(name, []).append(result)
@@ -67,6 +73,10 @@ RECORDED = {
     "route64": "e5b2a380585d",
     "experts": "be6e87293b0d",
     "logprobs": "3f9d12d4409f",
+    "sigmoid_route": "48039e5d8fbd",
+    "causal_conv": "e1b19fa5292b",
+    "mamba_scan": "3431d021efb5",
+    "gated_rms_norm": "636250a46ab3",
 }
 
 

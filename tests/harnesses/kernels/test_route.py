@@ -80,3 +80,26 @@ def test_impossible_choices_are_refused():
         route(x, weight, 4)
     with pytest.raises(ValueError, match="not one of the 3 experts"):
         route(x, weight, 1, ids=torch.tensor([[3]]))
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_a_sigmoid_router_chooses_with_its_bias_and_weighs_without(
+    router, inputs, randn, normalize
+):
+    x, weight = inputs
+    bias = randn(13, scale=0.3, dtype=torch.float32)
+    plain = router(x, weight)[1]
+    router = partial(router, normalize=normalize, sigmoid_bias=bias, scale=2.5)
+    probs, ids = router(x, weight)
+    best = ((x.double() @ weight.double().T).sigmoid() + bias).topk(3).indices
+    checks.assert_same_bits(ids, best.sort().values.int())
+    assert not torch.equal(ids, plain)
+
+    def exact(x, weight):
+        shares = (x @ weight.T).sigmoid().gather(1, ids.long())
+        return 2.5 * (shares / shares.sum(-1, keepdim=True) if normalize else shares)
+
+    checks.assert_matches_float64(lambda *leaves: router(*leaves)[0], exact, x, weight)
+    checks.assert_rows_independent(lambda rows: torch.cat(router(rows, weight), 1), x)
+    checks.assert_same_bits(router(x, weight, ids=ids.flip(1))[0], probs)
+    checks.assert_same_bits(router(x, weight, ids=plain)[1], plain)

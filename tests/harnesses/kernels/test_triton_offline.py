@@ -12,16 +12,16 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from harnesses.kernels import AttentionBatch, gpu  # noqa: E402
+from harnesses.kernels import AttentionBatch, StateBatch, gpu  # noqa: E402
 
 HOPPER_SHARED_MEMORY = 227 * 1024
 
 
 def test_the_kernels_pass_their_tests_in_the_interpreter():
     # Triton reads the variable as it is imported, hence another process.
-    tests = Path(__file__).with_name("test_triton.py")
+    tests = [Path(__file__).with_name(f"test_triton{part}.py") for part in ("", "_mamba")]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", tests],
+        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -73,6 +73,24 @@ def multiply(rows, dtype, out_dtype):
     gpu.matmul(blank(rows, 256, dtype=dtype), blank(4096, 256, dtype=dtype), None, out_dtype)
 
 
+def convolve():
+    inputs = blank(2, 6144), blank(6144, 4), blank(6144)
+    gpu.causal_conv(*inputs, StateBatch(indices(3), indices(2)), blank(5, 6144, 4))
+    gpu.causal_conv(*inputs, StateBatch(indices(3)), None)
+
+
+def scan():
+    inputs = blank(2, 64, 64), blank(2, 64), *[blank(2, 8, 128)] * 2, *[blank(64)] * 3
+    state = blank(5, 64, 64, 128, dtype=torch.float32)
+    gpu.mamba_scan(*inputs, StateBatch(indices(3), indices(2)), state)
+    gpu.mamba_scan(*inputs, StateBatch(indices(3)), None)
+
+
+def choose_by_sigmoid():
+    for dtype in torch.float32, torch.float64:
+        gpu.top_sigmoids(blank(2, 128, dtype=dtype), blank(128), 6, True, 2.5, None)
+
+
 # Each call, with an instruction that it must compile to and one that it must not.
 CALLS = {
     "matmul": (lambda: multiply(64, torch.bfloat16, torch.bfloat16), "wgmma", r"atom\."),
@@ -96,6 +114,14 @@ CALLS = {
         lambda: gpu.top_experts(blank(2, 128, dtype=torch.float64), 8, True, None),
         "div.rn.f64",
         r"div\.\w+\.f32",
+    ),
+    "top_sigmoids": (choose_by_sigmoid, "div.rn", r"div\.full"),
+    "causal_conv": (convolve, "div.rn", r"div\.full"),
+    "mamba_scan": (scan, "fma.rn.f32", r"div\.full|lg2\.approx"),
+    "gated_rms_norm": (
+        lambda: gpu.gated_rms_norm(blank(2, 4096), blank(2, 4096), blank(4096), 1e-5, 8),
+        "sqrt.rn",
+        r"div\.full",
     ),
     "combine": (lambda: gpu.combine(blank(2, 8, 64)), "cvt.rn.f32.f64", "cvt.rn.bf16.f64"),
     "log_softmax_at": (lambda: gpu.log_softmax_at(blank(2, 49_155), indices(2)), "ex2", r"atom\."),

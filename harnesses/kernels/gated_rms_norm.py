@@ -1,0 +1,29 @@
+"""The gated, grouped norm that follows a Mamba scan."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import derivative_of, differentiable
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+    """RMSNorm of `gate / (1 + exp(-gate)) * x`, over each of `groups` equal parts of a row.
+
+    `x` and `gate` are [rows, H], and `weight` is [H]. It is float32 throughout, with squares summed
+    over a fixed tree, and is rounded once. A group's result depends on that group alone.
+    """
+    check("gated_rms_norm: x", x, ("rows", "H"))
+    check("gated_rms_norm: gate", gate, x.shape, (x.dtype,), beside=x)
+    check("gated_rms_norm: weight", weight, x.shape[1:], beside=x)
+    if groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"gated_rms_norm: {groups} groups do not divide a width of {x.shape[1]}.")
+    operands = unit_stride(x), unit_stride(gate), unit_stride(weight)
+    return differentiable(backend(x).gated_rms_norm, _backward, *operands, eps, groups)
+
+
+@derivative_of
+def _backward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+    parts = (silu(gate) * x).unflatten(1, (groups, -1))
+    return (parts * torch.rsqrt(parts.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight

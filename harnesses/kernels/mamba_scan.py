@@ -1,0 +1,98 @@
+"""Mamba2's selective scan."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from harnesses.kernels.batch import StateBatch
+from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.states import check_backward, check_batch, resumes
+
+_BACKWARD_TOKENS = 64  # The backward pass takes the chunked form, with chunks of this size.
+
+
+def mamba_scan(
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    a_log: Tensor,
+    d: Tensor,
+    dt_bias: Tensor,
+    batch: StateBatch,
+    state: Tensor | None = None,
+) -> Tensor:
+    """Scans `x[tokens, H, P]` with `dt[tokens, H]`, and `b` and `c` of shape [tokens, G, N].
+
+    Prefill, decode and training all run this recurrence, a token at a time in float32. Each head
+    has its entry of `a_log`, `d` and `dt_bias`, and H / G heads share their `b` and `c`:
+
+        step = softplus(dt + dt_bias)
+        h[p, n] = fma(h[p, n], exp(-exp(a_log) * step), step * x[p] * b[n])
+        y[p] = (sum of h[p, n] * c[n], in a fixed order) + d * x[p], rounded once
+
+    `state`, float32[slots, H, P, N], holds h. It is read and updated in place, so cutting a
+    sequence into calls changes no bit. Without it, sequences start from zeros.
+    """
+    check("mamba_scan: x", x, ("tokens", "H", "P"))
+    tokens, heads, width = x.shape
+    check("mamba_scan: dt", dt, (tokens, heads), (x.dtype,), beside=x)
+    check("mamba_scan: b", b, (tokens, "G", "N"), (x.dtype,), beside=x)
+    check("mamba_scan: c", c, b.shape, (x.dtype,), beside=x)
+    for name, parameter in ("a_log", a_log), ("d", d), ("dt_bias", dt_bias):
+        check(f"mamba_scan: {name}", parameter, (heads,), beside=x)
+    _, groups, size = b.shape
+    check("mamba_scan: state", state, ("slots", heads, width, size), (torch.float32,), beside=x)
+    check_batch("mamba_scan", batch, state, x)
+    if groups == 0 or heads % groups:
+        raise ValueError(f"mamba_scan: {groups} groups do not divide {heads} heads.")
+    if state is not None and not state[:1].is_contiguous():
+        raise ValueError("mamba_scan: a state is updated in place, so a slot must be contiguous.")
+    operands = [*map(unit_stride, (x, dt, b, c, a_log, d, dt_bias))]
+    resumed = resumes(batch, state, *operands)
+
+    def backward(*arguments: Any) -> list[Any]:
+        check_backward("mamba_scan", resumed)
+        return _backward(*arguments)
+
+    return differentiable(
+        lambda *given: backend(x).mamba_scan(*given, state), backward, *operands, batch
+    )
+
+
+@derivative_of
+def _backward(
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    a_log: Tensor,
+    d: Tensor,
+    dt_bias: Tensor,
+    batch: StateBatch,
+) -> Tensor:
+    """All sequences as one stream, in which nothing passes from one owner to another."""
+    owners = batch.owners(len(x))
+    real = (owners >= 0)[:, None, None]
+    step = softplus(dt.where(real[..., 0], 0) + dt_bias)
+    x, b, c = (tensor.where(real, 0) for tensor in (x, b, c))
+    b, c = (tensor.repeat_interleave(x.shape[1] // tensor.shape[1], 1) for tensor in (b, c))
+    streams = owners, x * step[..., None], b, c, -a_log.exp() * step
+
+    state, carrier = x.new_zeros((1, *x.shape[1:], b.shape[2])), owners[:1]
+    results = []
+    for owner, u, into, out, rate in zip(
+        *(s.split(_BACKWARD_TOKENS) for s in streams), strict=True
+    ):
+        total = rate.double().cumsum(0)  # Its differences cancel, which float32 would not survive.
+        apart = ~(owner[:, None] == owner).tril()[..., None]
+        decay = (total[:, None] - total).to(x.dtype).masked_fill(apart, -torch.inf).exp()
+        carried = (total.exp().to(x.dtype) * (owner == carrier)[:, None])[..., None]
+        within = torch.einsum("ijh,jhp->ihp", torch.einsum("ihn,jhn->ijh", out, into) * decay, u)
+        results.append(within + torch.einsum("ihn,shpn->ihp", out, state) * carried)
+        added = torch.einsum("sjhp,jhn->shpn", decay[-1:, ..., None] * u, into)
+        state, carrier = state * carried[-1:, ..., None] + added, owner[-1:]
+    return torch.cat(results) + d[:, None] * x

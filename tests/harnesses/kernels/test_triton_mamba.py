@@ -1,0 +1,111 @@
+"""The Triton kernels of hybrids: at Nemotron-3-Nano's shapes on a GPU, small when interpreted."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from harnesses.kernels import cpu, gpu
+from tests.harnesses.kernels import checks, recurrent
+from tests.harnesses.kernels.recurrent import packed
+from tests.harnesses.kernels.test_triton import (  # noqa: F401
+    DEVICE,
+    HALF,
+    INTERPRETED,
+    interpreter_like_hardware,
+    misaligned,
+    pytestmark,
+    random,
+    seeded,
+    sized,
+)
+
+LENGTHS = sized([1, 5], [1, 300, 2, 129])
+HEADS, WIDTH, GROUPS, SIZE = sized((2, 9, 2, 5), (64, 64, 8, 128))
+dtypes = pytest.mark.parametrize("dtype", sized([HALF], [HALF, torch.float32]))
+
+
+def doubles(tensors):
+    return [tensor.double() for tensor in tensors]
+
+
+def conv_inputs(tokens, dtype=HALF):
+    channels = sized(70, 6144)
+    return [random(*it, dtype=dtype) for it in ((tokens, channels), (channels, 4), (channels,))]
+
+
+def scan_inputs(tokens, dtype=HALF):
+    shapes = (HEADS, WIDTH), (HEADS,), (GROUPS, SIZE), (GROUPS, SIZE)
+    streams = [random(tokens, *shape, dtype=dtype) for shape in shapes]
+    return [*streams, random(HEADS), random(HEADS), random(HEADS) - 3]
+
+
+@dtypes
+@pytest.mark.parametrize("kept", [3, 4])
+def test_causal_conv(dtype, kept):
+    lengths = sized([2, 19], LENGTHS)
+    x, *parameters = inputs = conv_inputs(sum(lengths), dtype)
+    result = gpu.causal_conv(*inputs, packed(lengths, DEVICE), None)
+    formula = recurrent.each_sequence(recurrent.conv_formula, lengths, 1)
+    checks.assert_close(result, formula(*doubles(inputs)))
+    state = x.new_empty((8, x.shape[1], kept))
+    recurrent.assert_any_schedule_gives_the_same_bits(
+        lambda x, *rest: gpu.causal_conv(misaligned(x), *parameters, *rest),
+        *([x], lengths, state if kept == 4 else state.mT.contiguous().mT, kept),
+    )
+
+
+@dtypes
+def test_mamba_scan(dtype):
+    inputs = scan_inputs(sum(LENGTHS), dtype)
+    result = gpu.mamba_scan(*inputs, packed(LENGTHS, DEVICE), None)
+    formula = recurrent.each_sequence(recurrent.scan_formula, LENGTHS, 4)
+    checks.assert_close(result, formula(*doubles(inputs)))
+    odd = gpu.mamba_scan(*map(misaligned, inputs), packed(LENGTHS, DEVICE), None)
+    checks.assert_same_bits(odd, result)
+    state = torch.empty(8, 2, HEADS, WIDTH, SIZE, device=DEVICE)[:, 1]
+    recurrent.assert_any_schedule_gives_the_same_bits(
+        lambda *it: gpu.mamba_scan(*it[:4], *inputs[4:], *it[4:]), inputs[:4], LENGTHS, state, 0
+    )
+
+
+@dtypes
+def test_gated_rms_norm(dtype):
+    rows, width = sized((3, 2 * 21), (300, 4096))
+    inputs = random(rows, width, dtype=dtype), random(rows, width, dtype=dtype), random(width)
+    result = gpu.gated_rms_norm(*inputs, 1e-5, GROUPS)
+    checks.assert_close(result, recurrent.norm_formula(*doubles(inputs), 1e-5, GROUPS))
+    alone = [misaligned(tensor[-1:]) for tensor in inputs[:2]]
+    checks.assert_same_bits(gpu.gated_rms_norm(*alone, inputs[2], 1e-5, GROUPS), result[-1:])
+
+
+@pytest.mark.parametrize(("dtype", "normalize"), [(torch.float32, True), (torch.float64, False)])
+def test_top_sigmoids_agrees_with_the_cpu(dtype, normalize):
+    rows, experts, top_k = sized((3, 11, 3), (100, 128, 6))
+    scores, bias = random(rows, experts, dtype=dtype), random(experts, dtype=torch.float32) / 4
+    probs, ids = gpu.top_sigmoids(scores, bias, top_k, normalize, 2.5, None)
+    expected = cpu.top_sigmoids(scores.cpu(), bias.cpu(), top_k, normalize, 2.5, None)
+    checks.assert_close(probs, expected[0].double())
+    checks.assert_same_bits(ids, expected[1])
+    checks.assert_same_bits(gpu.top_sigmoids(scores, bias, top_k, normalize, 2.5, ids)[0], probs)
+
+
+if not INTERPRETED:
+
+    def test_decode_steps_replay_from_a_cuda_graph():
+        (x, *taps), scan = conv_inputs(64), scan_inputs(64)
+        batch = packed([1, 1, 1], DEVICE, [2, -1, 0])
+        eager = [x.new_zeros((3, x.shape[1], 4)), torch.zeros(3, HEADS, WIDTH, SIZE, device=DEVICE)]
+        captured = [state.clone() for state in eager]
+
+        def step(states):
+            convolved = gpu.causal_conv(x, *taps, batch, states[0])
+            return convolved, gpu.mamba_scan(*scan, batch, states[1])
+
+        expected, graph = [step(eager) for _ in range(3)][-1], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = step(captured)
+        for _ in range(3):
+            graph.replay()
+        for found, wanted in zip((*results, *captured), (*expected, *eager), strict=True):
+            checks.assert_same_bits(found, wanted)
