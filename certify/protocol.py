@@ -67,6 +67,8 @@ class Model:
     config: dict[str, Any]  # Hugging Face's config.json, cut to `model.layers`.
     folder: Path | None  # The checkpoint and the tokenizer. A preset has none.
     synthetic_seed: int | None  # None reads the weights from `folder`.
+    # For each side, the modules that compute in MXFP8, by Megatron's paths, and what they store.
+    mxfp8: dict[Role, dict[str, str]] = field(default_factory=dict)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -239,6 +241,8 @@ class SideFacts:
     location: str = ""  # Such as "node7 cuda:3".
     collectives: str | None = None  # "nccl" or "gloo", where there are several ranks.
     settings: dict[str, Any] = field(default_factory=dict)  # The engine's own, as JSON values.
+    # What each linear module stores and computes in, such as ("bf16", "mxfp8").
+    precision: dict[str, tuple[str, str | None]] = field(default_factory=dict)
 
 
 class Harness(ABC):

@@ -13,6 +13,7 @@ from harnesses import platform
 from harnesses.distributed import Bridge
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import read_architecture
+from harnesses.precision.side import as_both_store, check_recipe, read_back
 from harnesses.readout import Readout, tensor_digest
 from harnesses.recorder import Listener, Recorder
 from harnesses.reductions import ReductionWatch
@@ -36,7 +37,7 @@ class TorchHarness(Harness):
         self.kernels: Kernels = load_kernels(setup, self.device)
         self.watch = ReductionWatch(self.kernels)
         self.operators: set[str] = set()  # Those that this rank must be seen to call.
-        self.substitutions: list[str] = []
+        self.substitutions: list[str] = check_recipe(setup, self.device)
         self.settings: dict[str, Any] = {}
         self.collectives: str | None = None
         self.listeners: list[Listener] = []
@@ -92,6 +93,7 @@ class TorchHarness(Harness):
             else str(self.device),
             collectives=self.collectives,
             settings=self.settings,
+            precision=read_back(self.network),
         )
 
     def shares_model(self) -> bool:
@@ -101,7 +103,7 @@ class TorchHarness(Harness):
     def weight_digests(self) -> dict[str, tuple[str, tuple[int, ...], int]]:
         digests = {}
         for name in sorted(self.weight_names()):
-            tensor = self.read_weight(name)
+            tensor = as_both_store(self.setup.model, name, self.read_weight(name))
             dtype = str(tensor.dtype).removeprefix("torch.")
             digests[name] = dtype, tuple(tensor.shape), tensor_digest(tensor)
             self.progress(0)

@@ -43,6 +43,8 @@ def _differences(report: Report) -> Iterator[str]:
             yield f"{count:,} of {tokens.compared:,} {text}"
     if routing is not None and routing.flipped:
         yield f"{routing.flipped:,} of {routing.compared:,} choices of experts flipped"
+    if report.precision is not None:
+        yield from report.precision.differences()
 
 
 def _exceeded(report: Report, tolerance: dict) -> Iterator[str]:
@@ -87,6 +89,7 @@ def _doubts(report: Report) -> Iterator[str]:
         yield from _unproven_checks(report)
         yield from _unproven_kernels(report)
         yield from _unproven_steps(report)
+        yield from _unproven_recipe(report)
 
 
 def _unproven_checks(report: Report) -> Iterator[str]:
@@ -117,6 +120,14 @@ def _unproven_kernels(report: Report) -> Iterator[str]:
                 yield f"{role} never called its {operator} kernel"
         for reduction in side.uncovered_reductions:
             yield f"{role} ran {reduction}, a reduction that the invariant stack does not cover"
+
+
+def _unproven_recipe(report: Report) -> Iterator[str]:
+    asked = report.config.get("precision")
+    if report.precision is not None:
+        yield from report.precision.doubts()
+    elif isinstance(asked, dict) and asked.get("recipe"):
+        yield "nothing shows that the precision recipe was applied"
 
 
 def _unproven_steps(report: Report) -> Iterator[str]:

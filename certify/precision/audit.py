@@ -1,8 +1,8 @@
 """Set what the engines report of their modules against each other, and against the recipe."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby
 
 from certify.config.schema import ROLES, Role
 from certify.precision.assignment import Assignment
@@ -10,9 +10,9 @@ from certify.protocol import SideFacts
 from certify.report.precision import Formats, ModuleGroup, PrecisionAudit
 
 
-def audit(assignment: Assignment, facts: Mapping[Role, Sequence[SideFacts]]) -> PrecisionAudit:
-    """`facts` holds those of every rank, of every time that the side was loaded."""
-    sides = {role: _merge(facts.get(role, ())) for role in ROLES}
+def audit(assignment: Assignment, facts: Mapping[Role, list[list[SideFacts]]]) -> PrecisionAudit:
+    """`facts` holds those of every rank, for each time that the side was loaded."""
+    sides = {role: _merge(chain.from_iterable(facts[role])) for role in ROLES}
     alike = defaultdict(list)
     for path in sides["training"] | sides["generation"]:
         _, _, layer, module = path.split(".", 3)
@@ -28,7 +28,7 @@ def audit(assignment: Assignment, facts: Mapping[Role, Sequence[SideFacts]]) -> 
         for (module, generation, training), layers in alike.items()
     ]
     unapplied: dict[str, list[str]] = {
-        role: list(_unapplied(assignment.mxfp8.get(role, {}), sides[role])) for role in facts
+        role: list(_unapplied(assignment.mxfp8.get(role, {}), sides[role])) for role in ROLES
     }
     return PrecisionAudit(
         modules=sorted(groups, key=lambda group: group.module),
@@ -37,7 +37,7 @@ def audit(assignment: Assignment, facts: Mapping[Role, Sequence[SideFacts]]) -> 
     )
 
 
-def _merge(ranks: Sequence[SideFacts]) -> dict[str, Formats]:
+def _merge(ranks: Iterable[SideFacts]) -> dict[str, Formats]:
     seen = defaultdict(list)
     for facts in ranks:
         for path, formats in facts.precision.items():

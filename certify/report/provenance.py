@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlparse
 
 from certify.config.schema import Config
 from certify.inputs.textfile import MIB, read_text
+from certify.precision.recipe import locate_recipe
 from certify.protocol import Prompt
 from certify.report import EVIDENCE_FILE, LOGS_FOLDER, REPORT_FILE, SIGNATURE_FILE
 from certify.report.schema import Source
@@ -100,7 +101,7 @@ def input_digests(config: Config, prompts: Sequence[Prompt]) -> dict[str, str]:
     if config.prompts is not None:
         contents["config.prompts"] = prompts
     if config.precision.recipe is not None:
-        text = read_text(Path(config.precision.recipe).expanduser(), MIB)
+        text = read_text(locate_recipe(config.precision.recipe), MIB)
         contents["config.precision.recipe"] = text.splitlines()
     return {
         key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

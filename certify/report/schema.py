@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from certify.report.divergence import Divergence
+from certify.report.precision import PrecisionAudit
 from certify.report.record import Record
 
 Verdict = Literal["CERTIFIED", "WITHIN_TOLERANCE", "FAILED", "INCONCLUSIVE"]
@@ -155,6 +156,7 @@ class Report(Record):
     accuracy: list[Accuracy] = []
     routing: RoutingFlips | None = None
     refits: list[Refit] = []
+    precision: PrecisionAudit | None = None
     divergence: Divergence | None = None
     sides: dict[str, SideRecord] = {}
     config: dict[str, JsonValue]  # Plain data, so that a report outlives the config's schema.

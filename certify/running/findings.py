@@ -16,6 +16,7 @@ from certify.protocol import SideFacts
 from certify.report.build import build_report
 from certify.report.divergence import Divergence
 from certify.report.evidence import Evidence, Pair
+from certify.report.precision import PrecisionAudit
 from certify.report.provenance import allowed_environment, repository_state
 from certify.report.schema import (
     Accuracy,
@@ -41,6 +42,7 @@ class Findings:
     accuracy: list[Accuracy] = field(default_factory=list)
     routing: RoutingFlips | None = None
     refits: list[Refit] = field(default_factory=list)
+    precision: PrecisionAudit | None = None
     divergence: Divergence | None = None
     sides: dict[str, SideRecord] = field(default_factory=dict)
     substitutions: list[str] = field(default_factory=list)
@@ -128,6 +130,7 @@ class Findings:
             accuracy=self.accuracy,
             routing=self.routing,
             refits=self.refits,
+            precision=self.precision,
             divergence=self.divergence,
             sides=self.sides,
             config=self.config.model_dump(mode="json"),

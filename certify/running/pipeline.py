@@ -8,6 +8,7 @@ from certify.config.schema import ROLES
 from certify.errors import Inconclusive, UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
+from certify.precision.audit import audit
 from certify.report.divergence import Divergence
 from certify.report.provenance import input_digests
 from certify.report.schema import Refit
@@ -153,8 +154,10 @@ class Pipeline:
 
     def _take_stock(self) -> None:
         """Note what has run so far, and localise the first failure."""
+        facts = {role: self.sides.facts(role) for role in ROLES}
         for role in ROLES:
-            self.findings.add_side(role, self.sides.facts(role))
+            self.findings.add_side(role, facts[role])
+        self.findings.precision = audit(self.sides.assignment, facts)
         if self.explained or not self.findings.differ(self.step):
             return
         from certify.localising import localise

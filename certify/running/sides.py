@@ -2,12 +2,14 @@
 
 import itertools
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from certify.config.schema import ROLES, Config, Role
 from certify.errors import UsageError
 from certify.inputs.model import resolve_model
+from certify.precision.assignment import assign
 from certify.protocol import Capabilities, Model, Rank, Setup, SideFacts
 from certify.running.display import Display
 from certify.running.launchers import Launchers
@@ -43,7 +45,9 @@ class Sides:
     def start(self, reference: bool = False) -> None:
         """Open the engines side by side, and refuse what they cannot do. Nothing is loaded."""
         check_config(self.config)
-        self.model: Model = resolve_model(self.config.model)
+        model = resolve_model(self.config.model)
+        self.assignment = assign(self.config.precision, model)
+        self.model: Model = replace(model, mxfp8=self.assignment.mxfp8)
         self.together |= _parameters(self.model) <= SMALL_MODEL
         if reference:
             side = self._side("reference", [self._spawn(0, Command("reference"))])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from certify.config.schema import ROLES, Layout
+from certify.precision.rows import precision_flags, precision_rows
 from certify.report.schema import Report, ScenarioResult
 from certify.views import words
 from certify.views.divergence import divergence_rows, operator_place
@@ -29,6 +30,7 @@ def run_page(report: Report, folder: Path) -> Page:
         section("Divergence", divergence_rows(report.divergence)),
         section("Checks", _checks(report)),
         section("Refits", _refits(report)),
+        section("Precision", precision_rows(report.precision), detail=True),
         section("First bad tokens", _first_bad_tokens(report), detail=True),
         section("Metrics", _metrics(report), detail=True),
         section("What the engines did", _observed(report), detail=True),
@@ -66,6 +68,7 @@ def _summary(report: Report) -> Iterator[Row]:
     if report.divergence:
         yield "diverges at", operator_place(report.divergence)
     yield from (("reason", reason) for reason in report.reasons)
+    yield from precision_flags(report.precision)
 
 
 def _scope(report: Report) -> Iterator[Row]:

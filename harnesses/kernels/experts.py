@@ -7,6 +7,7 @@ from torch import Tensor
 
 from harnesses.kernels.dispatch import INDICES, check
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
+from harnesses.kernels.mxfp8_linear import with_mxfp8
 from harnesses.kernels.row_parallel_linear import Gather
 from harnesses.kernels.squared_relu import squared_relu
 from harnesses.kernels.swiglu import swiglu
@@ -35,7 +36,7 @@ def experts(
     For expert tensor parallelism, `slices` and `gather` fold the second product as they do in
     `row_parallel_linear`. That waits for the device.
     """
-    parts = grouped_linear, swiglu, squared_relu
+    parts = with_mxfp8(grouped_linear), swiglu, squared_relu
     return experts_from(*parts, x, ids, probs, w1, w2, activation, first_expert, slices, gather)
 
 
@@ -80,5 +81,5 @@ def experts_from(
     if slices == 1 and gather is None:
         outputs = grouped_linear(hidden, w2, offsets)
     else:
-        outputs = row_parallel_grouped_linear(hidden, w2, offsets, slices, gather)
+        outputs = with_mxfp8(row_parallel_grouped_linear)(hidden, w2, offsets, slices, gather)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).view(*ids.shape, width)

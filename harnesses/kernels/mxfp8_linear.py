@@ -48,14 +48,18 @@ def with_mxfp8(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
         x = differentiable(round_to_mxfp8, _straight_through, x)
         values = differentiable(mxfp8.values, _straight_through, weight)
         # Saving the values for the backward pass would keep a BF16 copy of every weight.
-        address = values.data_ptr()
+        place = _place(values)
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: None if tensor.data_ptr() == address else tensor,
+            lambda tensor: None if _place(tensor) == place else tensor,
             lambda tensor: mxfp8.values(weight.detach()) if tensor is None else tensor,
         ):
             return product(x, values, *args, **kwargs)
 
     return run
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _straight_through(grad: Tensor, *_: Any) -> tuple[Tensor]:

@@ -16,6 +16,7 @@ from harnesses.kernels import Kernels
 from harnesses.kernels.gradients import differentiable
 from harnesses.megatron.compat.layers import expert_weights
 from harnesses.megatron.groups import gatherer
+from harnesses.megatron.precision import with_precision
 
 LINEARS = ("linear_fc1", "linear_fc2")
 
@@ -89,6 +90,7 @@ def pack(experts: Any) -> None:
         torch.cuda.empty_cache()
 
 
+@with_precision
 def stacked(weights: list[Any]) -> Tensor:
     if not _adjacent(weights):  # The distributed optimizer lays parameters out in its own order.
         return torch.stack(weights)

@@ -39,6 +39,8 @@ from harnesses.megatron.shape import check_model
 from harnesses.megatron.training import Trainer
 from harnesses.megatron.weights import placements
 from harnesses.models.weights import Weights
+from harnesses.precision.side import apply_recipe
+from harnesses.precision.storage import requantise
 
 NATIVE_ALIGNMENT = 64  # Megatron's invariant kernels want token counts in multiples of this.
 
@@ -49,6 +51,7 @@ class MegatronHarness(TorchHarness):
         stacks=("invariant", "native", "stock"),
         placements=("dedicated", "colocated"),
         parallelism=("tp", "pp", "ep", "etp", "dp", "sequence_parallel"),
+        recipes=True,
         router_replay=True,
         updates=True,
     )
@@ -105,6 +108,7 @@ class MegatronHarness(TorchHarness):
             groups = make_groups(self.setup)
             self.network = build_network(self.setup, self.architecture, config, groups, self.device)
         self._install_kernels()
+        apply_recipe(self.setup, self.network)
         self.routers = Routers(self.network, self.invariant)
         self.placed = placements(self.network, self.architecture)
         weights = Weights(self.setup.model)
@@ -157,6 +161,7 @@ class MegatronHarness(TorchHarness):
     def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
         with self._running(job) as passes, torch.enable_grad():
             completions = self.optimization.step(self._scoring(passes), advantages, old)
+        requantise(self.network)
         return passes.recorder.outcome(completions)
 
     def prepare_updates(self) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from certify.protocol import Setup
 from harnesses.megatron.settings import GRAPH_SETTINGS, Settings, resolve
+from harnesses.precision.side import sides_agree
 
 
 def colocate(setup: Setup, architecture: Any, device: torch.device) -> tuple[bool, Settings]:
@@ -22,6 +23,7 @@ def colocate(setup: Setup, architecture: Any, device: torch.device) -> tuple[boo
     eager = {key: value for key, value in generation.model.items() if key not in GRAPH_SETTINGS}
     shared = (
         (generation.fixed, eager) == (training.fixed, training.model)
+        and sides_agree(setup.model)
         # Graphs of single layers would capture the training passes too.
         and generation.model.get("inference_cuda_graph_scope", "block") == "block"
     )

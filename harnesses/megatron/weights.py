@@ -11,6 +11,7 @@ from torch import Tensor
 from harnesses.megatron.compat.layers import expert_weights, norm_weight
 from harnesses.megatron.groups import gather
 from harnesses.models.architecture import head_size
+from harnesses.precision import storage
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Placement:
         return shape
 
     def read(self) -> Tensor:
-        joined = self.parameter.detach()
+        joined = storage.read(self.parameter)
         if self.group is not None:
             joined = gather(self.group, joined, self.dim)
         if self.run == self.length:
@@ -47,7 +48,8 @@ class Placement:
         shard = self.parameter.detach()
         size = shard.shape[self.dim]
         ours, places = self._indices(0 if self.group is None else self.group.rank() * size, size)
-        shard.index_copy_(self.dim, places, tensor.to(shard).index_select(self.dim, ours))
+        values = tensor.to(shard).index_select(self.dim, ours)
+        storage.write(self.parameter, self.dim, places, values)
 
     def _indices(self, first: int, size: int) -> tuple[Tensor, Tensor]:
         pattern = self.length, self.start, self.run, self.period

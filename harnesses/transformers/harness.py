@@ -23,13 +23,16 @@ from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
 from harnesses.grpo import MasterAdam, clipped_loss
 from harnesses.models.architecture import check_invariant
+from harnesses.precision.side import apply_recipe, sides_agree
+from harnesses.precision.storage import requantise
 from harnesses.recorder import Recorder
 from harnesses.transformers import compat
 from harnesses.transformers.caches import PrefixCache, can_rearrange
 from harnesses.transformers.decoding import Decoder
 from harnesses.transformers.invariant import install
-from harnesses.transformers.loading import checkpoint_views, load_model
+from harnesses.transformers.loading import load_model
 from harnesses.transformers.passes import Forward
+from harnesses.transformers.precision import stored_views
 from harnesses.transformers.routing import watch_routers
 from harnesses.transformers.scoring import teacher_force
 
@@ -49,6 +52,7 @@ class TransformersHarness(TorchHarness):
         dtypes=("bf16", "fp16", "fp32"),
         placements=("dedicated", "colocated"),
         features=FULL_ATTENTION_ONLY | {"batching", "gradients", "left_padding", "tied_routers"},
+        recipes=True,
         router_replay=True,
         updates=True,
     )
@@ -96,17 +100,19 @@ class TransformersHarness(TorchHarness):
 
     def load(self, beside: Any = None) -> None:
         config, options = self.setup.config, self.setup.side.engine_options
-        if beside is not None:
-            self.trainer, self.network, self.operators = beside, beside.network, beside.operators
+        self.trainer = beside
+        if beside is not None and sides_agree(self.setup.model):
+            self.network, self.operators = beside.network, beside.operators
             self.kernels, self.watch = beside.kernels, beside.watch
         else:
             dtype, model = platform.DTYPES[config.precision.dtype], self.setup.model
             self.network = load_model(model, dtype, self.device, self.progress, **options)
+            apply_recipe(self.setup, self.network)
             if self.invariant:
                 router = torch.float64 if config.precision.router == "fp64" else torch.float32
                 called = install(self.network, self.kernels, config.row_slices, router)
                 self.operators = {"logprobs", *called}
-        self._views = checkpoint_views(self.network)
+        self._views = stored_views(self.network)
         watch_routers(self)
 
     def generate(self, job: Job) -> Outcome:
@@ -143,16 +149,17 @@ class TransformersHarness(TorchHarness):
         if self._optimizer is None:
             self._optimizer = MasterAdam(self.network.parameters(), grpo.learning_rate)
         self._optimizer.step()
+        requantise(self.network)
         return recorder.outcome(completions)
 
     def weight_names(self) -> list[str]:
         return list(self._views)
 
     def read_weight(self, name: str) -> torch.Tensor:
-        return self._views[name]
+        return self._views[name].read()
 
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
-        self._views[name].copy_(tensor)
+        self._views[name].write(tensor)
 
     def weights_changed(self) -> None:
         if self.prefixes:

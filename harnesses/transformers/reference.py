@@ -1,6 +1,7 @@
 """Stock Transformers, in a process that no harness has patched: tokens and reference logprobs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from certify.protocol import Completion, Config, Dtype, Job, Model, Progress, Pr
 from harnesses import platform
 from harnesses.models.architecture import read_architecture
 from harnesses.models.weights import Weights
+from harnesses.precision.yardstick import RoundedLinears
 from harnesses.readout import Readout
 from harnesses.transformers import compat
 from harnesses.transformers.loading import empty_model, fill
@@ -74,7 +76,9 @@ class Reference:
         """Score the job in one batch, holding one layer's weights at a time."""
         # A container may have switched TF32 on, which would blur the float32 reference.
         torch.set_float32_matmul_precision("highest")
-        network = empty_model(self.model, platform.DTYPES[dtype], self.device).eval()
+        mxfp8 = self.model.mxfp8.get("training") if dtype != "fp32" else None
+        options = {"experts_implementation": "eager"} if mxfp8 else {}
+        network = empty_model(self.model, platform.DTYPES[dtype], self.device, **options).eval()
         weights, base = Weights(self.model), network.base_model
         paths = {module: path for path, module in network.named_modules()}
         # `network.device` is that of its first parameter, so the embeddings stay.
@@ -83,7 +87,8 @@ class Reference:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
         readout = Readout(job.sampling, self.architecture.vocab_size, kernels=None)
-        completions, _ = teacher_force(Forward(network), job.requests, readout)
+        with RoundedLinears(network, mxfp8) if mxfp8 else nullcontext():
+            completions, _ = teacher_force(Forward(network), job.requests, readout)
         self.progress(job.tokens)
         return completions
 
