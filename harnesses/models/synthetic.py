@@ -25,6 +25,11 @@ def synthetic_tensor(
     # A 16-bit integer has a standard deviation of 2^16 / sqrt(12).
     step = deviation * math.sqrt(12) / 2**16
     values = torch.empty(math.prod(shape), dtype=torch.bfloat16, device=device)
+    if values.is_cuda and len(values) <= 2**32:
+        from harnesses.models.synthetic_cuda import fill  # It imports Triton.
+
+        fill(values, keys, step, mean)
+        return values.view(*shape)
     for start in range(0, len(values), CHUNK):
         state = torch.arange(start, min(start + CHUNK, len(values)), device=device)
         for key, odd in zip(keys, (0x21F0AAAD, 0x735A2D97), strict=True):
