@@ -10,6 +10,7 @@ generation:
   kernels: {attention: "harnesses.kernels:attention"}
   options:
     env: {CUBLAS_WORKSPACE_CONFIG: ":0:0"}
+    materialize_only_last_token_logits: false  # As when Megatron returns logprobs.
 training:
   engine: megatron
   stack: native

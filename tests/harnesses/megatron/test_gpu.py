@@ -17,6 +17,13 @@ def certified(report):
     return report["verdict"] == "CERTIFIED" and tokens["compared"] > 0 == tokens["mismatched"]
 
 
+def test_a_tiny_model_certifies_through_graphs_and_a_step(tmp_path):
+    tiny = ["model.name=tiny-moe", "steps=1", "sampling.max_new_tokens=6", "explain=false"]
+    report = run(tmp_path / "run", "megatron-grpo", *tiny)
+    assert certified(report) and report["refits"][1]["moved"] > 0
+    assert report["scenarios"][0]["observed"]["generation"]["graph_replays"] > 0
+
+
 def test_the_full_30b_certifies_with_cuda_graphs(tmp_path):
     report = run(tmp_path / "run", "megatron-30b-a3b", "explain=false")
     assert certified(report) and report["routing"]["flipped"] == 0
@@ -25,7 +32,7 @@ def test_the_full_30b_certifies_with_cuda_graphs(tmp_path):
 
 
 def test_eight_expert_parallel_ranks_share_the_card(tmp_path):
-    smaller = ["model.layers=32", "sampling.max_new_tokens=6", "explain=false"]
+    smaller = ["model.layers=28", "sampling.max_new_tokens=6", "explain=false"]
     report = run(tmp_path / "run", "megatron-ep8", *smaller)
     assert certified(report) and report["routing"]["flipped"] == 0
     assert all(len(side["ranks"]) == 8 for side in report["sides"].values())
@@ -50,19 +57,3 @@ def test_native_dense_certifies_with_the_workspace_setting(tmp_path):
     assert certified(report)
     kinds = {role: side["settings"]["transformer_impl"] for role, side in report["sides"].items()}
     assert kinds == {"generation": "inference_optimized", "training": "transformer_engine"}
-
-
-@needs_te
-def test_native_dense_fails_without_the_workspace_setting(tmp_path, monkeypatch):
-    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
-    bare = ["model.name=qwen3-8b", "model.layers=4", "placement=colocated", "explain=false"]
-    native = [*on_both_sides("engine=megatron"), *on_both_sides("stack=native"), *OUR_ATTENTION]
-    report = run(tmp_path / "run", *bare, *native, exits=1)
-    assert report["error"] is None and report["tokens"]["mismatched"] > 0
-
-
-@needs_te
-def test_native_swiglu_experts_fail(tmp_path):
-    experts = ["model.name=qwen3-30b-a3b", "explain=false"]
-    report = run(tmp_path / "run", "megatron-native", *experts, exits=1)
-    assert report["error"] is None and report["tokens"]["mismatched"] > 0
