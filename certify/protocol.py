@@ -220,6 +220,10 @@ class Capabilities:
     parallelism: tuple[str, ...] = ()  # The keys of `layout` that may leave their defaults.
     features: frozenset[Feature] = frozenset()  # Less those that the user's settings rule out.
     cache_block: int = 1  # The prefix cache and preemption work in blocks of this many tokens.
+    # The user's limits, if any: on the requests and rows of one pass, and on a sequence's length.
+    most_requests: int | None = None
+    most_rows: int | None = None
+    most_tokens: int | None = None
     forcing: bool = True  # Whether decoding can be made to follow `Request.forced`.
     recipes: bool = False
     router_replay: bool = False
@@ -274,6 +278,10 @@ class Harness(ABC):
     @abstractmethod
     def facts(self) -> SideFacts:
         """Describe everything that ran since `load`."""
+
+    def trace(self, *arguments: Any) -> Any:
+        """Replay a job under `harnesses.tracing`. With None, failures are not localised."""
+        return None
 
     # The rest is for engines whose capabilities include `updates`.
 
