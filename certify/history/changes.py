@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import JsonValue
 
 from certify.report.record import Record
-from certify.report.schema import Report, Source
+from certify.report.schema import Report, SideRecord, Source
 from certify.signing.asked import ran_config
 
 Group = Literal[
@@ -85,7 +85,7 @@ def _facts(report: Report) -> dict[Group, dict[str, Any]]:
 
     return {
         "inputs": {"kind": report.kind, "weights": scope.weights_digest} | provenance.digests,
-        "kernels": each_side("kernel_sources"),
+        "kernels": {role: _kernels(side) for role, side in report.sides.items()},
         "config": ran_config(report),
         "settings": each_side("settings"),
         "versions": provenance.versions | each_side("versions"),
@@ -98,6 +98,12 @@ def _facts(report: Report) -> dict[Group, dict[str, Any]]:
         | dict.fromkeys(scope.not_covered, "not covered"),
         "calls": each_side("kernel_calls"),
     }
+
+
+def _kernels(side: SideRecord) -> dict[str, str]:
+    """Less the built-in back end of the device that did not run."""
+    unused = {"cpu": ("built-in/gpu/",), "cuda": ("built-in/cpu/",)}.get(side.device, ())
+    return {name: it for name, it in side.kernel_sources.items() if not name.startswith(unused)}
 
 
 def _commit(source: Source | None) -> str | None:

@@ -55,10 +55,9 @@ def _headline(history: History) -> tuple[str, Tone]:
         return "REGRESSION", "bad"
     if history.runs[-1].verdict == "INCONCLUSIVE":
         return "INCONCLUSIVE", "unknown"
-    quiet = all(it.bits == "same" for it in history.comparisons)
-    return "NO REGRESSION", "good" if quiet and history.runs[
-        -1
-    ].verdict == "CERTIFIED" else "warning"
+    certified = history.runs[-1].verdict == "CERTIFIED"
+    quiet = certified and all(it.bits == "same" for it in history.comparisons)
+    return "NO REGRESSION", "good" if quiet else "warning"
 
 
 def _summary(history: History, pairing: Pairing) -> Iterator[Row]:
@@ -118,6 +117,8 @@ def _first_moved(token: MovedToken) -> Iterator[Row]:
 
 def _causes(changes: Sequence[Change]) -> Iterator[str]:
     causes = [change for change in changes if change.can_move_bits or change.is_input]
+    # A kernel's file that was edited is likelier than one that was added beside it.
+    causes.sort(key=lambda it: it.group == "kernels" and it.before is None and "/" in it.key)
     for change in causes[:MAX_CAUSES]:
         group, key, before, after = _change(change)
         yield f"{group}: {key} changed from {before} to {after}"

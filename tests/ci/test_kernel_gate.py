@@ -17,12 +17,13 @@ def test_another_order_of_summation_turns_the_gate_red_and_compare_says_why(tmp_
         shutil.copytree(ROOT / name, tmp_path / name)
     certify = str(Path(sys.executable).with_name("certify"))
 
-    def gate():
-        env = environment(CERTIFY=certify, PYTHONPATH=str(tmp_path))
+    def gate(**variables):
+        env = environment(CERTIFY=certify, PYTHONPATH=str(tmp_path), **variables)
         command = [tmp_path / "scripts/kernel-gate", "dense-fp32"]
         return subprocess.run(command, env=env, capture_output=True, text=True)
 
-    green = gate()
+    # As on a machine with other cores, and no vector instructions for PyTorch.
+    green = gate(OMP_NUM_THREADS="3", ATEN_CPU_CAPABILITY="default")
     assert green.returncode == 0, green.stdout + green.stderr
 
     kernel = tmp_path / "harnesses/kernels/cpu/rms_norm.c"

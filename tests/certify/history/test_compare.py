@@ -141,6 +141,20 @@ def test_what_changed_is_listed_and_the_kernel_comes_first(compare):
     assert "no recorded change explains it" in compare(PASSED, MOVED, form="text")[1]
 
 
+def test_the_edited_kernel_is_not_crowded_out_by_new_files_or_another_devices(compare):
+    side = sample_report(sample_evidence()).sides["training"]
+
+    def sides(digest, *names):
+        sources = {f"built-in/{name}": digest for name in names}
+        return {"sides": dict.fromkeys(ROLES, side.model_copy(update={"kernel_sources": sources}))}
+
+    others, new = [f"gpu/{n}.py" for n in range(9)], [f"cpu/{n}.c" for n in range(9)]
+    before, after = sides("a", *others, "rope.py"), sides("b", *new, *others, "rope.py")
+    _, text = compare(before, MOVED | after, form="text")
+    assert text.split("why: ")[1].startswith("kernels: both.built-in/rope.py changed from a to b")
+    assert "gpu/" not in text
+
+
 def test_a_key_that_an_older_report_lacks_is_no_change(compare):
     older = sample_config()
     del older["grpo"]
