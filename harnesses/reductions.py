@@ -1,5 +1,7 @@
 """Notice floating-point reductions that PyTorch runs outside the invariant kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +27,23 @@ class ReductionWatch(TorchDispatchMode):
         super().__init__()
         self.kernels = kernels
         self.found: set[str] = set()
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Entering the watch does nothing meanwhile: a replay is no part of the run."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def __enter__(self) -> Any:
+        return self if self._paused else super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if not self._paused:
+            super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.kernels.inside:

@@ -78,7 +78,7 @@ def compare(traces: Sequence[Trace], point: int) -> Difference:
 
 
 def _harmless(found: Difference) -> bool:
-    """Most rows differ, yet none does at the next point: two engines hold one value in two forms."""
+    """Most rows differ, yet none does at the next point: one value is held in two forms."""
     if found.bad.mean() < 0.5 or found.bad.sum() < 16:
         return False
     points, downstream = found.traces[0].points, {found.point}

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from certify.comparison.bits import bits, common_prefix
-from certify.config.schema import Role
+from certify.config.schema import ROLES, Config, Role
 from certify.localising.replay import Replay
-from certify.protocol import Capabilities, Completion, Job, Schedule
+from certify.protocol import Completion, Job, Schedule
 from certify.running.jobs import Trial
 
 BAD_ROWS = 16_384  # Watch this many rows of sequences that differ,
@@ -20,44 +20,62 @@ MARGIN = 64  # Positions after a sequence's first bad token.
 class Failure:
     trial: Trial
     replays: list[Replay]
-    drift: bool  # The sides agree, and both differ from their own results in an earlier trial.
-    stale: bool  # Generation read cached keys that no job with these weights had computed.
+    drift: tuple[Role, ...] = ()  # The sides that differ from their results in an earlier trial.
+    stale: bool = False  # Generation read cached keys that no job with these weights computed.
 
 
-def first_failure(trials: Sequence[Trial], generation: Capabilities) -> Failure | None:
-    def generating(index: int, watched: dict[int, int]) -> Replay:
-        """A warm job needs the jobs that warmed the cache."""
-        trial, start = trials[index], index
-        while start and trials[start].generation_job.schedule.warm:
-            start -= 1
-        jobs = [_generation_job(each, generation.forcing) for each in trials[start : index + 1]]
-        tied = trial.scenario.tied_routers
-        return Replay("generation", jobs[-1], watched, tuple(jobs[:-1]), tied)
+def first_failure(trials: Sequence[Trial], config: Config, forcing: bool) -> Failure | None:
+    """Unlike kernels differ from the first layer on, and would hide that generation drifts."""
+    generation, training = config.generation, config.training
+    alike = generation.stack == training.stack and (
+        generation.stack == "invariant" or generation.engine == training.engine
+    )
+    for find in (_mismatch, _drift) if alike else (_drift, _mismatch):
+        if failure := find(trials, forcing):
+            return failure
+    return None
 
+
+def _mismatch(trials: Sequence[Trial], forcing: bool) -> Failure | None:
     for index, trial in enumerate(trials):
         generated, scored = trial.generated, trial.scored
         pairs = [*enumerate(scored.completions), *generated.dissent, *scored.dissent]
         if bad := first_bad((n, generated.completions[n], other) for n, other in pairs):
-            watched = _watched(trial.scoring_job, bad)
-            scoring = Replay(
-                "training", trial.scoring_job, watched, (), trial.scenario.tied_routers
-            )
+            watched, tied = _watched(trial.scoring_job, bad), trial.scenario.tied_routers
+            scoring = Replay("training", trial.scoring_job, watched, (), tied)
             hit = generated.activity.events["cache_hit_tokens"] > 0
             stale = hit and index == 0 and trial.generation_job.schedule.warm
-            return Failure(trial, [generating(index, watched), scoring], False, stale)
+            replays = [_generating(trials[: index + 1], watched, forcing), scoring]
+            return Failure(trial, replays, stale=stale)
+    return None
 
+
+def _drift(trials: Sequence[Trial], forcing: bool) -> Failure | None:
     firsts: dict[int, tuple[int, Completion]] = {}
     for index, trial in enumerate(trials):
         requests = trial.scoring_job.requests
         for request, completion in zip(requests, trial.generated.completions, strict=True):
             firsts.setdefault(request.id, (index, completion))
-        completions = enumerate(trial.generated.completions)
+        completions = list(enumerate(trial.generated.completions))
         if bad := first_bad((n, firsts[requests[n].id][1], each) for n, each in completions):
-            watched = _watched(trial.scoring_job, bad)
-            earlier = generating(firsts[requests[min(bad)].id][0], watched)
-            later = replace(generating(index, watched), restart=trial.scenario.fresh_process)
-            return Failure(trial, [earlier, later], True, False)
+            watched, first = _watched(trial.scoring_job, bad), firsts[requests[min(bad)].id][0]
+            earlier, later = (
+                _generating(trials[: n + 1], watched, forcing) for n in (first, index)
+            )
+            later = replace(later, restart=trial.scenario.fresh_process)
+            together = not first_bad((n, it, trial.scored.completions[n]) for n, it in completions)
+            return Failure(trial, [earlier, later], drift=ROLES if together else ("generation",))
     return None
+
+
+def _generating(trials: Sequence[Trial], watched: dict[int, int], forcing: bool) -> Replay:
+    """The last trial's generation. A warm job needs the jobs that warmed the cache."""
+    start = len(trials) - 1
+    while start and trials[start].generation_job.schedule.warm:
+        start -= 1
+    jobs = [_generation_job(each, forcing) for each in trials[start:]]
+    tied = trials[-1].scenario.tied_routers
+    return Replay("generation", jobs[-1], watched, tuple(jobs[:-1]), tied)
 
 
 def alone(role: Role, failed: Replay, sequence: tuple[int, ...], position: int) -> Replay:

@@ -23,6 +23,10 @@ Observations = NDArray[np.void]
 OBSERVATION = np.dtype([(name, np.int64) for name in FIELDS.split()])
 
 
+class Untraceable(Exception):
+    """A side's harness has no tracing."""
+
+
 @dataclass(frozen=True)
 class Replay:
     role: Role
@@ -54,7 +58,12 @@ class Replay:
             return Trace(self, self._trace(side, focus))
 
     def _trace(self, side: Side, *focus: dict[str, Any]) -> list[dict[str, Any]]:
-        return side.call("trace", METHODS[self.role], _eager(self.job), self.watched, *focus)
+        ranks = side.call("trace", METHODS[self.role], _eager(self.job), self.watched, *focus)
+        if ranks[0] is None:
+            if self.tied:
+                side.call("tie_routers", False)
+            raise Untraceable(f"the engine of {self.role} cannot be traced")
+        return ranks
 
     def _shared(self, earlier: Job) -> dict[int, int]:
         prompts = [np.array(it.prompt) for it in self.job.requests if it.id in self.watched]

@@ -9,7 +9,7 @@ import numpy as np
 from certify.config.schema import ROLES, Config, Role
 from certify.localising.difference import Difference, compare, first_difference, principal
 from certify.localising.failure import Failure, alone, first_failure
-from certify.localising.replay import Trace
+from certify.localising.replay import Trace, Untraceable
 from certify.localising.trigger import observed_trigger, probed_trigger, varies
 from certify.localising.vanishing import explain_vanishing
 from certify.report.divergence import UNKNOWN, Divergence
@@ -17,15 +17,19 @@ from certify.running.jobs import Trial
 from certify.running.sides import Sides
 
 INPUTS = "divergence/{}.safetensors"
+APART = "generation was traced against itself: it also differs from training, perhaps earlier"
 REPRODUCE = "certify explain DIR --reproduce"
 
 
 def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Divergence | None:
     """None if no bits differ. The operator's inputs are saved under `folder`."""
-    failure = first_failure(trials, sides.capabilities["generation"])
+    failure = first_failure(trials, sides.config, sides.capabilities["generation"].forcing)
     if failure is None:
         return None
-    traces = [trace for replay in failure.replays for trace in replay.observed(sides)]
+    try:
+        traces = [trace for replay in failure.replays for trace in replay.observed(sides)]
+    except Untraceable as error:
+        return Divergence(layer=None, operator=UNKNOWN, notes=[str(error)])
     difference = first_difference(traces)
     if difference is None:
         found = explain_vanishing(sides, failure)
@@ -42,7 +46,7 @@ def _describe(
     traces, point, example = difference.traces, difference.point, difference.example
     layers, operators = zip(*difference.operators(), strict=True)
     if len(set(layers)) > 1:
-        note = "an engine's layers called no hook: compiled or fused code cannot be traced"
+        note = "an engine's layers called no hook: run it without torch.compile to see inside them"
         return Divergence(layer=None, operator=UNKNOWN, notes=[note])
     operator, last_layer = principal(operators), traces[0].points[-1][0]
     if failure.stale and operator == "attention" and not _keys_were_seen(difference):
@@ -50,7 +54,7 @@ def _describe(
 
     # The side that was traced last is still loaded, so it goes first.
     probes: dict[Role, dict[str, Any]] = {}
-    inconsistent: set[Role] = set(ROLES if failure.drift else ())
+    inconsistent: set[Role] = set(failure.drift)
     for row, other in example[::-1], example:
         if (role := traces[row["trace"]].role) not in probes:
             probes[role] = _probe(sides, difference, operator, row, other)
@@ -70,7 +74,7 @@ def _describe(
         rows_differing=int(difference.bad.sum()),
         inconsistent=[role for role in ROLES if role in inconsistent],
         trigger=_trigger(failure, difference, probes, inconsistent),
-        notes=_notes(difference, operator, by_role, probes),
+        notes=_notes(difference, operator, by_role, probes) + [APART] * (len(failure.drift) == 1),
         inputs=_save(probes, folder) if folder else {},
         standalone=_standalone(probes) if folder else None,
     )
@@ -136,7 +140,8 @@ def _trigger(
     inconsistent: set[Role],
 ) -> str | None:
     for role in sorted(probes, key=lambda role: (not varies(probes[role]), role)):
-        if trigger := probed_trigger(probes[role], other_is_steady=len(inconsistent) < 2):
+        steady = len(inconsistent) < 2 and not failure.drift
+        if trigger := probed_trigger(probes[role], other_is_steady=steady):
             return trigger
     if failure.replays[-1].restart:
         return "in a new process"

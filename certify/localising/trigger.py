@@ -42,10 +42,11 @@ def probed_trigger(findings: dict[str, Any], other_is_steady: bool) -> str | Non
 def _row_counts(findings: dict[str, Any], other_is_steady: bool) -> str:
     labels: dict[int, int] = findings["counts"]
     counts = sorted(labels)
-    # Which bits are the usual ones: the built-in's, or not the odd ones out, or a lone row's.
+    # The usual bits are the built-in's, or else the other side's. With neither to go by, they are
+    # a lone row's if there is one other kind, and a large call's if there are many.
     ends = [labels[counts[-1]], labels[counts[0]]]
     unlike = [label for label in [*ends, *labels.values()] if label != findings["observed"]]
-    usual = unlike[0] if other_is_steady else ends[1]
+    usual = unlike[0] if other_is_steady else ends[len(set(labels.values())) == 2]
     if findings.get("built_in") in labels.values():
         usual = findings["built_in"]
     runs = [(odd, list(run)) for odd, run in groupby(counts, lambda n: labels[n] != usual)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from certify.config.schema import ROLES
-from certify.errors import Inconclusive, UsageError
+from certify.errors import UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
 from certify.precision.audit import audit
@@ -166,7 +166,7 @@ class Pipeline:
         try:
             with self.display.stage("localising"):
                 self.findings.divergence = localise(self.sides, self.trials, self.folder)
-        except (Inconclusive, UsageError) as error:
+        except Exception as error:
             # The bits are known to differ, whatever became of the explanation.
             self.findings.not_covered["explain"] = f"it ended the run at step {self.step}: {error}"
             raise Stopped from None

@@ -1,5 +1,7 @@
 """Replay a job while hashing each token's row between operators. See docs/explain.md."""
 
+import importlib
+import importlib.util
 from typing import Any
 
 from certify.protocol import Job
@@ -14,12 +16,25 @@ def trace(
     job: Job,
     watched: dict[int, int],
     focus: dict[str, Any] | None = None,
-) -> dict[str, Any]:
+) -> dict[str, Any] | None:
     """Run `generate` or `score`, and hash the first `watched[id]` positions of each request.
 
-    With a `focus`, also take the operator that made one row apart, on its real inputs.
+    With a `focus`, also take the operator that made one row apart, on its real inputs. An engine
+    with no `sites` module gives None.
     """
-    tracer = Capture(harness, watched, Focus(**focus)) if focus else Tracer(harness, watched)
+    if (sites := _engine_sites(harness)) is None:
+        return None
+    arguments = harness, sites, watched
+    tracer = Capture(*arguments, Focus(**focus)) if focus else Tracer(*arguments)
     with tracer.attached():
         outcome = getattr(harness, method)(job)
     return tracer.result(job, outcome)
+
+
+def _engine_sites(harness: TorchHarness) -> Any:
+    """The `sites` module beside the harness's class, or beside one of its bases."""
+    for kind in type(harness).__mro__:
+        package = kind.__module__.rpartition(".")[0]
+        if package and importlib.util.find_spec(f"{package}.sites"):
+            return importlib.import_module(f"{package}.sites")
+    return None

@@ -44,8 +44,10 @@ def probe(
 class Capture(Tracer):
     """Probes inside the forward pass, while the inputs and the engine's state are as they were."""
 
-    def __init__(self, harness: TorchHarness, watched: dict[int, int], focus: Focus) -> None:
-        super().__init__(harness, watched)
+    def __init__(
+        self, harness: TorchHarness, sites: Any, watched: dict[int, int], focus: Focus
+    ) -> None:
+        super().__init__(harness, sites, watched)
         self.focus, self.point = focus, self.points[focus.point]
         self.passes = 0
         self.values: dict[str, Tensor] = {}  # The row at each point of its layer.
@@ -66,7 +68,7 @@ class Capture(Tracer):
 
     def enter(self, path: str, layer: int, site: Site, module: Any, args: Any, kwargs: Any) -> None:
         super().enter(path, layer, site, module, args, kwargs)
-        if self.near:  # Some modules overwrite their inputs.
+        if self.near and site.outputs:  # Some modules overwrite their inputs.
             self.entered[path] = module, *_map(args, kwargs, lambda value: value.detach().clone())
 
     def leave(self, path: str, layer: int, site: Site, module: Any, args: Any, result: Any) -> None:
@@ -121,7 +123,9 @@ class Capture(Tracer):
 
         def examine() -> dict[str, Any]:
             whole = without_spare_pages(call) if call.operator == "attention" else call
-            findings = probe(whole, kernels, result, rows, counts)
+            # Without the other ranks' partial sums, the real result cannot come again.
+            own = call.run(kernels) if call.arguments.get("gather") else result
+            findings = probe(whole, kernels, own, rows, counts)
             kept = rows
             if call.operator != "attention" and call.first.numel() > MOST_ELEMENTS:
                 whole = call.select(torch.tensor(sorted(rows), device=call.first.device))
@@ -142,7 +146,8 @@ class Capture(Tracer):
 
         def run(index: Tensor | None) -> Tensor:
             some, named = _map(args, kwargs, lambda value: _select(value, total, index))
-            return hash_result(module(*some, **named), total if index is None else len(index))
+            again = module.forward(*some, **named)  # Past the hooks, which expect the pass's rows.
+            return hash_result(again, total if index is None else len(index))
 
         def examine() -> dict[str, Any]:
             given = {f"input.{n}": v for n, v in enumerate(tensors([*args, *kwargs.values()]))}
@@ -158,14 +163,11 @@ class Capture(Tracer):
 
     def _examine(self, examine: Callable[[], dict[str, Any]]) -> None:
         self.frame = None  # Nothing more is observed, the probes' own calls least of all.
-        found = self.harness.watch.found.copy()
         try:
-            with torch.no_grad():
-                self.findings = examine()
+            self.findings = examine()
         except Exception as error:  # An engine's kernel may refuse a shape, in any way.
             traceback.print_exc()
             self.findings = (self.findings or {}) | {"error": f"{type(error).__name__}: {error}"}
-        self.harness.watch.found = found
         self.call, self.entered = None, {}
 
     def result(self, job: Job, outcome: Outcome) -> dict[str, Any]:

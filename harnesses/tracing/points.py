@@ -21,13 +21,14 @@ class Point:
 class Site:
     """The points that a module's arguments and results are, in order.
 
-    "qkv", "grouped_qkv" and "gate_up" are fused results, and "route" is all of a router's.
+    "qkv", "grouped_qkv" and "gate_up" are fused results, and "route" is all of a router's. The
+    inputs count only in a call with just that many tensors.
     """
 
-    inputs: tuple[str, ...] = ()
+    inputs: tuple[str | None, ...] = ()
     outputs: tuple[str, ...] = ()
     rerun: bool = True  # On one rank, calling it again with other rows is safe and meaningful.
-    needs: str | None = None  # Only a module with this attribute is meant.
+    needs: str | None = None  # A module without this attribute is an identity, and has no outputs.
 
 
 def model_points(config: Any) -> list[Point]:

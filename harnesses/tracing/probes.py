@@ -52,6 +52,8 @@ def probe_rows(
     grid |= {total - 1, total, total + 1, top, *counts}
     found = {count: bits(row, count) for count in sorted(grid) if 1 <= count <= top}
     edges = [(low, high) for low, high in pairwise(found) if found[low] != found[high]]
+    if len(edges) > MOST_EDGES:  # Small calls may have many kernels. Find where they end.
+        edges = [edge for edge in edges if found[top] in (found[edge[0]], found[edge[1]])]
     for low, high in edges if len(edges) <= MOST_EDGES else []:
         while high - low > 1:
             middle = (low + high) // 2

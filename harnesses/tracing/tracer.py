@@ -1,11 +1,9 @@
 """Hook a loaded model, and hash the watched tokens' rows at each point that its engine shows."""
 
-import importlib
-import importlib.util
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +39,8 @@ class Frame:
 
 
 class Tracer:
-    def __init__(self, harness: TorchHarness, watched: dict[int, int]) -> None:
+    def __init__(self, harness: TorchHarness, sites: Any, watched: dict[int, int]) -> None:
+        self.sites = sites
         self.harness, self.watched, self.config = harness, watched, harness.architecture
         self.points = model_points(self.config)
         self.numbers = {(point.layer, point.name): n for n, point in enumerate(self.points)}
@@ -68,13 +67,13 @@ class Tracer:
             # A network that the sides share calls the trainer's kernels.
             for owner in filter(None, (harness, harness.trainer)):
                 stack.enter_context(self._tapped(owner.kernels))
+                stack.enter_context(owner.watch.paused())
             harness.listeners.append(self.launch)
             stack.callback(harness.listeners.remove, self.launch)
             yield
 
     def _sites(self) -> Iterator[tuple[str, Any, int, Site]]:
-        sites = _engine_sites(self.harness)
-        modules = dict(self.harness.network.named_modules())
+        sites, modules = self.sites, dict(self.harness.network.named_modules())
         for path, module in modules.items():
             if match := IN_LAYER.fullmatch(path):
                 # Under pipeline parallelism, Megatron's paths count from 0 on every stage.
@@ -82,8 +81,9 @@ class Tracer:
                 site = sites.LAYER.get(match[3])
             else:
                 layer, site = self.config.num_hidden_layers, sites.HEAD.get(path.split(".")[-1])
-            if site and (site.needs is None or hasattr(module, site.needs)):
-                yield path, module, layer, site
+            if site:
+                identity = site.needs and not hasattr(module, site.needs)
+                yield path, module, layer, replace(site, outputs=()) if identity else site
 
     @contextmanager
     def _tapped(self, kernels: Any) -> Iterator[None]:
@@ -114,11 +114,12 @@ class Tracer:
         if self.frame is None:
             return
         self.layer, self.path, self.rotated = layer, path, 0
-        if site.inputs:
+        if len(given := tensors([*args, *kwargs.values()])) == len(site.inputs):
             # Whatever made them ran in the parent module.
             parent = path.rpartition(".")[0]
-            for name, value in zip(site.inputs, tensors([*args, *kwargs.values()]), strict=False):
-                self.record(name, value, parent)
+            for name, value in zip(site.inputs, given, strict=True):
+                if name:
+                    self.record(name, value, parent)
 
     def leave(self, path: str, layer: int, site: Site, module: Any, args: Any, result: Any) -> None:
         if self.frame is None:
@@ -305,12 +306,3 @@ class Tracer:
                     places >= 0
                 ]
                 seen[number, places[places >= 0]] = True
-
-
-def _engine_sites(harness: TorchHarness) -> Any:
-    """The `sites` module beside the harness's class, or beside one of its bases."""
-    for kind in type(harness).__mro__:
-        package = kind.__module__.rpartition(".")[0]
-        if package and importlib.util.find_spec(f"{package}.sites"):
-            return importlib.import_module(f"{package}.sites")
-    raise LookupError(f"{type(harness).__name__} has no sites module, so it cannot be traced")

@@ -1,0 +1,22 @@
+"""Which modules of a Megatron model show which points, for tracing.
+
+The paths are the same for local, Transformer Engine and `inference_optimized` layers. The last two
+fuse a norm into the linear after it, and leave an identity in the norm's place.
+"""
+
+from harnesses.tracing.points import Site
+
+LAYER = {
+    "input_layernorm": Site(("input",), ("attention_norm",), needs="weight"),
+    "self_attention.linear_qkv": Site(outputs=("grouped_qkv",)),
+    "self_attention.q_layernorm": Site(outputs=("q_norm",)),
+    "self_attention.k_layernorm": Site(outputs=("k_norm",)),
+    "self_attention.linear_proj": Site(("attention",), ("o",)),
+    "pre_mlp_layernorm": Site(("residual",), ("mlp_norm",), needs="weight"),
+    "mlp.linear_fc1": Site(outputs=("gate_up",)),
+    "mlp.linear_fc2": Site(("activation",), ("down",)),
+    "mlp.router": Site(outputs=("route",)),
+    # Its dispatcher keeps state for the pass in progress.
+    "mlp": Site(outputs=("moe",), rerun=False),
+}
+HEAD = {"final_layernorm": Site(("input",), ("final_norm",))}
