@@ -1,22 +1,42 @@
-"""vLLM's executor for ranks that something else started, extended to pipeline stages."""
+"""A vLLM executor for ranks that certify started, each of which runs a scheduler of its own.
 
+It is vLLM's `external_launcher` extended to pipeline stages, which that executor refuses.
+"""
+
+import os
 from concurrent.futures import Future
 from typing import Any
 
-from vllm.distributed import get_pp_group
-from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+import torch.distributed as dist
+from vllm.distributed import get_pp_group, get_world_group
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from harnesses.vllm import compat
 
 
-class RankExecutor(ExecutorWithExternalLauncher):
-    """Every rank runs its own scheduler, so each needs the tokens that the last stage samples."""
-
+class RankExecutor(UniProcExecutor):
     supports_pp = True
 
+    def _init_executor(self) -> None:
+        super()._init_executor()
+        compat.replace(self.driver_worker, "global_rank", dist.get_rank())
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        return "env://", dist.get_rank(), int(os.environ["LOCAL_RANK"])
+
+    def collective_rpc(self, *args: Any, **options: Any) -> Any:
+        """With every rank's answer, so that all schedulers plan the same cache."""
+        result = super().collective_rpc(*args, **options)
+        if options.get("single_value") or options.get("non_block"):
+            return result
+        answers = [None] * dist.get_world_size()
+        dist.all_gather_object(answers, result[0], get_world_group().cpu_group)
+        return answers
+
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
-        stages = get_pp_group()
-        output = stages.broadcast_object(
-            super().sample_tokens(grammar_output), src=stages.world_size - 1
-        )
+        """Only the last stage samples."""
+        stages, own = get_pp_group(), super().sample_tokens(grammar_output)
+        output = stages.broadcast_object(own, src=stages.world_size - 1)
         if not non_block:
             return output
         future: Future[Any] = Future()

@@ -45,7 +45,8 @@ class VllmHarness(TorchHarness):
         self._check_platform()
         if self.invariant:
             router = torch.float64 if setup.config.precision.router == "fp64" else torch.float32
-            self._arithmetic = invariant.Arithmetic(self.kernels, setup.config.row_slices, router)
+            slices = setup.config.row_slices, setup.config.expert_slices
+            self._arithmetic = invariant.Arithmetic(self.kernels, *slices, router)
             invariant.use(self._arithmetic)
         compat.inspect_models_in_process()
         with settings.engine_config(setup, self.architecture) as config:
@@ -62,17 +63,13 @@ class VllmHarness(TorchHarness):
     def _check_settings(self) -> None:
         config, side = self.setup.config, self.setup.side
         settings.check_layout(self.setup, self.architecture)
-        has_experts = hasattr(self.architecture, "num_experts_per_tok")
+        has_experts = bool(getattr(self.architecture, "num_experts_per_tok", 0))
         if self.invariant:
+            compat.check_version("the invariant stack", compat.CURRENT)
             check_invariant(self.architecture)
-            if config.expert_slices > 1:
-                raise UsageError(
-                    "The invariant stack for vLLM keeps each expert whole. Set layout.etp=1 on "
-                    "both sides, and spread the experts with layout.ep."
-                )
         elif side.kernels:
             raise UsageError(f"generation.kernels needs stack=invariant, not {side.stack}.")
-        elif config.precision.router == "fp64":
+        elif has_experts and config.precision.router == "fp64":
             raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
         elif has_experts:
             self.substitutions.append("vLLM's own router scores in its own dtype, not float32")

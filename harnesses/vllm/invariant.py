@@ -10,14 +10,15 @@ import torch
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import MODEL_TYPES, check_invariant
-from harnesses.vllm import compat, layers, logprobs
-from harnesses.vllm.plugin import ROW_SLICES
+from harnesses.vllm import compat, logprobs
+from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
 
 
 @dataclass
 class Arithmetic:
     kernels: Kernels = field(default_factory=Kernels)
     row_slices: int | None = None  # Over all ranks. None is one for each.
+    expert_slices: int | None = None
     router_dtype: torch.dtype = torch.float32
     operators: set[str] = field(default_factory=set)  # Those installed on this rank, once loaded.
 
@@ -54,6 +55,7 @@ def _configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
     config = create(arguments, *args, **kwargs)
     _check(config, _arithmetic)
+    config.kernel_config.enable_jit_warmup = False  # It would compile the kernels that we replace.
     return config
 
 
@@ -85,7 +87,6 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
             f"Use one of {', '.join(MODEL_TYPES)}."
         )
     check_invariant(architecture)
-    tp = parallel.tensor_parallel_size
     gaps = {
         "quantization": model.quantization,
         "a quantised cache": config.cache_config.cache_dtype != "auto",
@@ -105,8 +106,9 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
     if model.is_moe:
         gaps |= {
             "experts across data-parallel ranks": parallel.data_parallel_size > 1,
-            "experts that are split across ranks (set enable_expert_parallel)": (
-                tp > 1 and not parallel.enable_expert_parallel
+            "CUDA graphs over sliced experts (set enable_expert_parallel or enforce_eager)": (
+                config.compilation_config.cudagraph_mode.name != "NONE"
+                and (arithmetic.expert_slices or _splits(config)[1]) > 1
             ),
             "experts that move (enable_eplb)": parallel.enable_eplb,
             "a round-robin placement of experts": parallel.expert_placement_strategy != "linear",
@@ -118,23 +120,35 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
             f"The invariant stack for vLLM does not cover {' or '.join(missing)}. "
             "Change that setting, or use vLLM's own kernels."
         )
-    if (arithmetic.row_slices or tp) % tp:
-        raise UsageError(
-            f"{ROW_SLICES}={arithmetic.row_slices} is no multiple of tensor_parallel_size={tp}. "
-            "Use the least common multiple of the two engines' sizes."
-        )
+    asked = {ROW_SLICES: arithmetic.row_slices, EXPERT_SLICES: arithmetic.expert_slices}
+    for (name, slices), ranks in zip(asked.items(), _splits(config), strict=True):
+        if slices and slices % ranks:
+            raise UsageError(
+                f"{name}={slices} is no multiple of tensor_parallel_size={ranks}. "
+                "Use the least common multiple of the two engines' sizes."
+            )
+
+
+def _splits(config: Any) -> tuple[int, int]:
+    """The ranks that share a row-parallel linear, and those that share an expert."""
+    parallel = config.parallel_config
+    whole = parallel.enable_expert_parallel or not config.model_config.is_moe
+    return parallel.tensor_parallel_size, 1 if whole else parallel.tensor_parallel_size
 
 
 def _install(runner: Any) -> None:
     from vllm.logger import init_logger
 
+    from harnesses.vllm.layers import Layers
+
     config, kernels = runner.vllm_config, _arithmetic.kernels
     _check(config, _arithmetic)  # Again, for a config that no `EngineArgs` made.
-    tp = config.parallel_config.tensor_parallel_size
-    forwards = layers.Layers(
+    tp, etp = _splits(config)
+    forwards = Layers(
         kernels,
         config.model_config.hf_config,
-        slices=(_arithmetic.row_slices or tp) // tp,
+        row_slices=_arithmetic.row_slices or tp,
+        expert_slices=_arithmetic.expert_slices or etp,
         router_dtype=_arithmetic.router_dtype,
         device=runner.device,
     )

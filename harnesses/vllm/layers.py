@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_tp_group
 
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import rotary_table
 from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
 from harnesses.vllm import compat
+from harnesses.vllm.attention import PagedAttention
 
 OPERATORS = {"head": ["linear"], "mixture": ["route", "experts", "combine"]}
 
@@ -20,7 +22,8 @@ OPERATORS = {"head": ["linear"], "mixture": ["route", "experts", "combine"]}
 class Layers:
     kernels: Kernels
     config: Any
-    slices: int  # Of this rank's part of a row-parallel linear.
+    row_slices: int  # Of K, over all ranks.
+    expert_slices: int
     router_dtype: torch.dtype
     device: torch.device
 
@@ -51,8 +54,6 @@ class Layers:
         return operators
 
     def _install_attention(self, module: Any) -> None:
-        from harnesses.vllm.attention import PagedAttention
-
         if type(module.impl) is not PagedAttention or module.sliding_window or module.has_sink:
             raise UsageError(
                 f"{module.layer_name} has a sliding window, sinks or another back end, which the "
@@ -64,10 +65,8 @@ class Layers:
         return _as_linear_output(module, x, self.kernels.linear(_rows(x), *_parameters(module)))
 
     def row_parallel_linear(self, module: Any, x: Tensor) -> Any:
-        from vllm.distributed import tensor_model_parallel_all_gather
-
-        gather = partial(tensor_model_parallel_all_gather, dim=0) if module.tp_size > 1 else None
-        y = self.kernels.row_parallel_linear(_rows(x), *_parameters(module), self.slices, gather)
+        folding = self.row_slices // module.tp_size, _gather(module.tp_size)
+        y = self.kernels.row_parallel_linear(_rows(x), *_parameters(module), *folding)
         return _as_linear_output(module, x, y)
 
     def head(self, module: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -86,18 +85,22 @@ class Layers:
         return self.kernels.swiglu(*_rows(x).chunk(2, -1)).unflatten(0, x.shape[:-1])
 
     def mixture(self, block: Any, first_expert: int, x: Tensor) -> Tensor:
-        from vllm.distributed import tensor_model_parallel_all_reduce
-
         top_k, normalize = self.config.num_experts_per_tok, router_normalizes(self.config)
         probs, ids = self.kernels.route(x, block.gate.weight, top_k, normalize, self.router_dtype)
         if capture := block.experts.router.capture_fn:
             capture(ids)
         local = compat.routed_experts(block)
         weights = local.w13_weight, local.w2_weight
-        outputs = self.kernels.experts(x, ids, probs, *weights, "swiglu", first_expert)
-        if local.expert_map is not None:
+        whole = local.expert_map is not None
+        ranks = 1 if whole else get_tp_group().world_size
+        # Named only when needed, since a replacement for `experts` need not take them.
+        folding: dict[str, Any] = {}
+        if self.expert_slices > 1:
+            folding = {"slices": self.expert_slices // ranks, "gather": _gather(ranks)}
+        outputs = self.kernels.experts(x, ids, probs, *weights, "swiglu", first_expert, **folding)
+        if whole:
             # Each slot is zero on all ranks but one, so the order of this sum does not matter.
-            outputs = tensor_model_parallel_all_reduce(_rows(outputs)).view(outputs.shape)
+            outputs = get_tp_group().all_reduce(_rows(outputs)).view(outputs.shape)
         return self.kernels.combine(outputs)
 
 
@@ -133,6 +136,10 @@ class TransformersRotary(torch.nn.Module):
 
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
+
+
+def _gather(ranks: int) -> Any:
+    return partial(get_tp_group().all_gather, dim=0) if ranks > 1 else None
 
 
 def _parameters(linear: Any) -> tuple[Tensor, Tensor | None]:

@@ -4,6 +4,7 @@ import os
 
 INVARIANT = "CERTIFY_VLLM_INVARIANT"
 ROW_SLICES = "CERTIFY_VLLM_ROW_SLICES"
+EXPERT_SLICES = "CERTIFY_VLLM_EXPERT_SLICES"
 CPU = "CERTIFY_VLLM_CPU"
 
 
@@ -12,7 +13,7 @@ def register() -> None:
     if _is_on(INVARIANT):
         from harnesses.vllm.invariant import Arithmetic, use
 
-        use(Arithmetic(row_slices=_row_slices()))
+        use(Arithmetic(row_slices=_count(ROW_SLICES), expert_slices=_count(EXPERT_SLICES)))
 
 
 def platform() -> str | None:
@@ -26,8 +27,8 @@ def _is_on(variable: str) -> bool:
     return value == "1"
 
 
-def _row_slices() -> int | None:
-    value = os.environ.get(ROW_SLICES)
+def _count(variable: str) -> int | None:
+    value = os.environ.get(variable)
     if value and not (value.isdecimal() and int(value)):
-        raise ValueError(f"{ROW_SLICES}={value} is not a count. Use 1, 2, 4, ...")
+        raise ValueError(f"{variable}={value} is not a count. Use 1, 2, 4, ...")
     return int(value) if value else None

@@ -18,7 +18,8 @@ from harnesses.vllm import plugin
 LOAD_FORMAT = "certify"
 # Enough for the suites' largest batch, longest prefill and fullest cache.
 DEFAULTS = {"max_num_seqs": 384, "max_num_batched_tokens": 8192, "logprobs_mode": "raw_logprobs"}
-CACHE_TOKENS = 40_960
+CACHE_TOKENS = 36_864  # Outside `quick`, which expects nothing of the cache.
+LONGEST_PROMPT = 8192  # Of those that certify makes up, outside `full`.
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1"}
@@ -56,6 +57,7 @@ def set_environment(setup: Setup, on_cpu: bool) -> None:
         plugin.CPU: str(int(on_cpu)),
         plugin.INVARIANT: "0",  # The harness installs the config's kernels itself.
         plugin.ROW_SLICES: "",
+        plugin.EXPERT_SLICES: "",
     }
     given = setup.side.environment
     for name, value in fixed.items():
@@ -155,6 +157,7 @@ def effective(setup: Setup, config: Any) -> dict[str, Any]:
         "enable_chunked_prefill": scheduler.enable_chunked_prefill,
         "enable_prefix_caching": cache.enable_prefix_caching,
         "block_size": cache.block_size,
+        "kv_cache_memory_bytes": cache.kv_cache_memory_bytes,
         "async_scheduling": scheduler.async_scheduling,
         "compilation_mode": getattr(config.compilation_config.mode, "name", "NONE"),
         "cudagraph_mode": _graph_mode(config),
@@ -184,18 +187,22 @@ def _check_options(options: dict[str, Any], fixed: dict[str, Any], known: list[s
 
 def _memory(setup: Setup, architecture: Any) -> dict[str, Any]:
     """vLLM would fill the device with its cache, and leave nothing to the trainer."""
-    if {"gpu_memory_utilization", "kv_cache_memory_bytes"} & setup.side.engine_options.keys():
+    config, layout, options = setup.config, setup.side.layout, setup.side.engine_options
+    if {"gpu_memory_utilization", "kv_cache_memory_bytes"} & options.keys():
         return {}
-    layout = setup.side.layout
-    longest = setup.side.engine_options.get("max_model_len")
-    if not isinstance(longest, int) or longest < 1:
-        longest = architecture.max_position_embeddings
+    longest = architecture.max_position_embeddings  # The cache must hold one such sequence.
+    if isinstance(asked := options.get("max_model_len"), int) and asked > 0:
+        longest = asked
+    elif config.suite != "full" and config.prompts is None:
+        longest = min(longest, LONGEST_PROMPT + config.sampling.max_new_tokens)
+    tokens = max(longest, 0 if config.suite == "quick" else CACHE_TOKENS) + 1024
     heads = -(-architecture.num_key_value_heads // layout.tp)
     layers = -(-architecture.num_hidden_layers // layout.pp)
-    values = 2 * layers * heads * head_size(architecture) * (max(CACHE_TOKENS, longest) + 1024)
+    values = 2 * layers * heads * head_size(architecture) * tokens
     # With the cache's size given, the share is only what has to be free at the start.
     return {
-        "kv_cache_memory_bytes": values * DTYPES[setup.config.precision.dtype].itemsize,
+        "max_model_len": longest,
+        "kv_cache_memory_bytes": values * DTYPES[config.precision.dtype].itemsize,
         "gpu_memory_utilization": 0.01,
     }
 

@@ -1,0 +1,17 @@
+"""The imports of the process that the tests' vLLM workers are forked from."""
+
+import os
+from importlib import import_module
+
+from harnesses.vllm import plugin, settings
+
+os.environ.update(settings.PRIVATE | settings.LOOPBACK | {plugin.CPU: "1"})
+for name in (
+    "certify.running.serve",
+    "harnesses.vllm.harness",
+    "vllm.v1.engine.llm_engine",
+    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.qwen3_moe",
+    "harnesses.vllm.cpu.worker",
+):
+    import_module(name)

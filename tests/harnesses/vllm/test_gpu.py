@@ -1,0 +1,57 @@
+"""The shipped recipes on one Hopper GPU."""
+
+from importlib import metadata
+
+import pytest
+
+from tests.end_to_end.command import run
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+def needs_vllm(version):
+    if metadata.version("vllm") != version:
+        pytest.skip(f"needs vLLM {version}")
+
+
+def assert_certified_with_graphs(report):
+    assert report["verdict"] == "CERTIFIED" and report["scope"]["device"] == "cuda"
+    assert report["sides"]["generation"]["settings"]["cudagraph_mode"] == "FULL_AND_PIECEWISE"
+    assert report["scenarios"][0]["observed"]["generation"]["graph_replays"] > 0
+
+
+def test_graphs_follow_a_refit_of_a_small_mixture(tmp_path):
+    needs_vllm("0.35.0")
+    small = ["model.name=tiny-moe", "steps=1", "sampling.max_new_tokens=8"]
+    report = run(tmp_path / "run", "vllm-grpo", *small)
+    assert_certified_with_graphs(report)
+    assert report["routing"]["compared"] > 0 == report["routing"]["flipped"]
+    assert report["refits"][1]["moved"] > 0
+
+
+@pytest.mark.parametrize("size", ["8b", "30b-a3b"])
+def test_a_full_shape_certifies_under_standard(tmp_path, size):
+    needs_vllm("0.35.0")
+    report = run(tmp_path / "run", f"vllm-{size}")
+    assert_certified_with_graphs(report)
+    names = {scenario["name"] for scenario in report["scenarios"]}
+    assert names >= {"row-counts", "eager", "warm-cache", "off-grid-chunks", "preemption"}
+
+
+def test_native_0_26_changes_its_fused_norm_at_256_rows(tmp_path):
+    needs_vllm("0.26.0")
+    report = run(tmp_path / "run", "vllm-native", "suite=quick", "accuracy=false", exits=1)
+    assert report["error"] is None and report["tokens"]["generation_drift"] > 0
+    divergence = report["divergence"]
+    assert (divergence["operator"], divergence["inconsistent"]) == ("rms_norm", ["generation"])
+    assert "256" in divergence["trigger"]
+
+
+def test_native_0_35_agrees_with_itself_but_not_with_the_trainer(tmp_path):
+    needs_vllm("0.35.0")
+    report = run(tmp_path / "run", "vllm-native", "accuracy=false", exits=1)
+    tokens, divergence = report["tokens"], report["divergence"]
+    assert report["error"] is None and not any(it["unmet"] for it in report["scenarios"])
+    assert tokens["generation_drift"] == tokens["training_drift"] == 0 < tokens["mismatched"]
+    assert (divergence["layer"], divergence["inconsistent"]) == (0, [])
+    assert divergence["operator"] != "unknown"
