@@ -6,10 +6,9 @@ from typing import Any
 
 from certify.config.resolved import Finding, Kind, Resolved, Setting
 from certify.config.schema import ROLES, Precision
-from certify.errors import UsageError
 from certify.recipes.draft import spelt
+from certify.recipes.refusals import refusals
 from certify.recipes.rules import apply_rules
-from certify.running.support import check_config
 from certify.views.page import Page, Row, Section
 
 # Each kind's name in the document, and its title on the page.
@@ -26,7 +25,7 @@ PROOF = "Only `certify run` can show that the bits are equal."
 class Check:
     def __init__(self, resolved: Resolved) -> None:
         self.resolved = resolved
-        findings = [*resolved.findings, *apply_rules(resolved), *_refusals(resolved)]
+        findings = [*resolved.findings, *apply_rules(resolved), *refusals(resolved)]
         self.findings = {kind: [it for it in findings if it.kind == kind] for kind in KINDS}
         self.passed = all(finding.kind == "caution" for finding in findings)
         self.sides = {role: _side(resolved, role) for role in ROLES}
@@ -51,7 +50,9 @@ class Check:
             Section("Summary", summary),
             Section("Each side", list(self._side_by_side()), ("setting", *ROLES, "from")),
             Section("Both sides", shared, ("setting", "value", "from")),
-            Section("What a run would change", [("substituted", it) for it in self.resolved.notes]),
+            Section(
+                "What a run would change", [tuple(it.split(": ", 1)) for it in self.resolved.notes]
+            ),
         ]
         for kind, (_, title) in reversed(KINDS.items()):
             sections.append(
@@ -97,17 +98,6 @@ def _side(resolved: Resolved, role: str) -> dict[str, Setting]:
         if not any(f"{side}.{name}" in settings for side in ROLES):
             own[name] = settings[f"precision.{name}"]
     return own
-
-
-def _refusals(resolved: Resolved) -> Iterator[Finding]:
-    """What `run` refuses before it starts an engine. No interpreter is started here."""
-    config = resolved.config
-    sides = {role: config.side(role).model_copy(update={"python": None}) for role in ROLES}
-    try:
-        check_config(config.model_copy(update={str(role): side for role, side in sides.items()}))
-    except UsageError as error:
-        named = (it for name, it in resolved.settings.items() if name in str(error))
-        yield Finding("unsupported", next(named, Setting(None, "config")), str(error), "")
 
 
 def _flat(finding: Finding) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from certify.recipes.recipe import ABSENT, SECRET, Section
 # What stands in for a setting that a run does not take from the recipe.
 SIZED = "the suite sizes lengths and memory, in place of"
 BATCHED = "the suite's own scoring batches and log-softmax stand in for"
+OUR_KERNELS = "{}, certify's kernels stand in for"
 
 
 class Draft:
     def __init__(self, asked: Tree) -> None:
-        self.asked = asked  # The overrides in certify's own keys, which apply last.
+        self.asked = asked  # What is set in certify's own keys, which apply last.
         self.tree: Tree = {}
         self.places: Places = {}
         self.settings: dict[str, Setting] = {}
@@ -48,7 +49,7 @@ class Draft:
         if engine != self.settings[f"{role}.engine"].value:
             self.stand_in(f"{role}.engine={engine} stands in for", settings)
         elif kernels and self.final(f"{role}.stack") == "invariant":
-            self.stand_in(f"on the {role} side, certify's kernels stand in for", settings)
+            self.stand_in(OUR_KERNELS.format(f"for {role}"), settings)
         else:
             for name, setting in settings.items():
                 self.put(f"{role}.options.{name}", setting)
@@ -79,7 +80,16 @@ class Draft:
 
     def require_off(self, setting: Setting, what: str) -> None:
         if setting.value:
-            self.unsupported(setting, what, False if isinstance(setting.value, bool) else 0)
+            self.unsupported(setting, what, 0 if type(setting.value) is int else False)
+
+    def switch(self, section: Section, default: bool = False) -> Setting:
+        """A section's `enabled`. Its other keys only tune what that switches on."""
+        enabled = section.flag("enabled", default)
+        for name, setting in section.unread().items():
+            if suggestion(name, ["enabled"]) and isinstance(setting.value, bool):
+                fix = f"Set {enabled.key}={spelt(setting.value)}, and remove this key."
+                self.add("unsupported", setting, "The switch is called enabled.", fix)
+        return enabled
 
     def inactive(self, section: Section, why: str) -> None:
         """A back end that is not in use."""
@@ -93,10 +103,15 @@ class Draft:
             if name == REPLACE:
                 why = "It replaces only top-level sections, so this one was merged."
                 self.ignored(setting, why, "Set each inherited key.", sources.INHERITANCE)
-            elif setting.value is not None:
+            elif not is_off(setting.value):
                 problem = "certify does not know what this key does to a logprob."
                 fix = f"If it does nothing, override it: '~{setting.key}'."
                 self.add("unsupported", setting, problem + suggestion(name, section.read), fix)
+
+
+def is_off(value: Any) -> bool:
+    """A bare false is not: it may turn off something that is on by default."""
+    return value in (None, {}) or (isinstance(value, dict) and value.get("enabled") is False)
 
 
 def spelt(value: Any) -> str:

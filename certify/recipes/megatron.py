@@ -8,7 +8,7 @@ from certify.config.resolved import Setting
 from certify.config.schema import Role
 from certify.config.wording import shown
 from certify.recipes import sources
-from certify.recipes.draft import BATCHED, SIZED, Draft
+from certify.recipes.draft import BATCHED, SIZED, Draft, is_off
 from certify.recipes.recipe import Section
 
 LAYOUT = {
@@ -85,15 +85,24 @@ ENGINE = (
     "materialize_only_last_token_logits",
     "max_requests",
     "max_tokens",
+    "prefix_caching_eviction_policy",
+    "prefix_caching_mamba_gb",
 )
-GRAPHS = ("inference_cuda_graph_scope", "num_cuda_graphs", "use_cuda_graphs_for_non_decode_steps")
+GRAPHS = (
+    "cuda_graph_max_tokens",
+    "cuda_graph_sizing_distribution",
+    "inference_cuda_graph_scope",
+    "num_cuda_graphs",
+    "use_cuda_graphs_for_non_decode_steps",
+)
 ENGINE_INERT = (
     "async_engine",
     "expose_http_server",
+    "http_*",
     "kv_cache_management_mode",
     "logging_step_interval",
     "parsers",
-    "refit_backend",
+    "refit_*",
     "static_kv_memory_pointers",
 )
 # What zero_train_gen_mismatch sets, whatever the recipe says.
@@ -130,7 +139,8 @@ def megatron_training(draft: Draft, section: Section) -> None:
         "use_fused_linear_logprobs"
     )
     draft.require_off(fused, "NeMo RL's fused logprobs")
-    draft.require_off(section.inner("peft").flag("enabled"), "LoRA")
+    draft.require_off(draft.switch(section.inner("peft")), "LoRA")
+    draft.require_off(section.take("fp32_lm_head"), "an output layer in float32")
     draft.stand_in(BATCHED, section.given(["defer_fp32_logits"]))
     if (graphs := section.take("cuda_graph_impl", "none")).value != "none":
         draft.unsupported(graphs, "CUDA graphs in training", "none")
@@ -155,17 +165,9 @@ def megatron_generation(draft: Draft, own: Section, training: Section, colocated
     _model(
         draft, "generation", training if shared else merged, training if colocated.value else None
     )
-    for name, setting in own.given(own.keys.keys() & {*KERNELS, *MODEL, *MODEL_SIDE}).items():
-        theirs = training.take(name).value
-        if setting.value == theirs:
-            continue
-        if shared or (colocated.value and name == "env_vars"):
-            _ignore_colocated(draft, name, setting, theirs)
-        elif isinstance(theirs, dict) and (lost := theirs.keys() - own.inner(name).keys.keys()):
-            why = (
-                f"It replaces training's whole map, so generation loses {', '.join(sorted(lost))}."
-            )
-            draft.ignored(setting, why, "Repeat those keys here.", sources.GENERATION)
+    for name in sorted(own.keys.keys() & {*KERNELS, *MODEL, *MODEL_SIDE}):
+        hosted = shared or (colocated.value and name == "env_vars")
+        _own_key(draft, name, own, training, hosted)
     own.skip([*LAYOUT, *INERT])
     _engine(draft, own)
     draft.finish(own)
@@ -177,18 +179,24 @@ def _force(section: Section, training: Section, values: dict[str, object]) -> No
         section.forced = {name: Setting(value, zero.key, place) for name, value in values.items()}
 
 
-def _ignore_colocated(draft: Draft, name: str, setting: Setting, theirs: object) -> None:
-    shown_value = "its own" if name == "env_vars" else shown(theirs)
-    draft.ignored(
-        _without_values(setting) if name == "env_vars" else setting,
-        f"Colocated generation runs on training's model and processes, which keep {shown_value}.",
-        f"Set policy.megatron_cfg.{name} instead, or policy.generation.colocated.enabled=false.",
-        sources.GENERATION,
-    )
-
-
-def _without_values(setting: Setting) -> Setting:
-    return replace(setting, value=[*setting.value]) if isinstance(setting.value, dict) else setting
+def _own_key(draft: Draft, name: str, own: Section, training: Section, hosted: bool) -> None:
+    """A model's key that generation sets too. If it is `hosted`, training's value applies."""
+    setting, theirs = own.written(name), training.written(name).value
+    ours = setting.value
+    if name == "env_vars":  # A value may be a secret.
+        setting = replace(setting, value=[*own.inner(name).keys])
+    else:
+        ours, theirs = own.take(name).value, training.take(name).value
+    if ours == theirs or (is_off(ours) and is_off(theirs)):
+        return
+    if hosted:
+        kept = "their own" if name == "env_vars" else shown(theirs)
+        why = f"Colocated generation runs on training's model and processes, which keep {kept}."
+        fix = f"Set {training.home}.{name} instead, or policy.generation.colocated.enabled=false."
+        draft.ignored(setting, why, fix, sources.GENERATION)
+    elif isinstance(theirs, dict) and (lost := theirs.keys() - own.inner(name).keys.keys()):
+        why = f"It replaces training's whole map, so generation loses {', '.join(sorted(lost))}."
+        draft.ignored(setting, why, "Repeat those keys here.", sources.GENERATION)
 
 
 def _model(draft: Draft, role: Role, section: Section, host: Section | None = None) -> None:
@@ -209,7 +217,7 @@ def _model(draft: Draft, role: Role, section: Section, host: Section | None = No
 
 def _precision(draft: Draft, role: Role, section: Section) -> None:
     fp8 = section.inner("fp8_cfg")
-    enabled, file = fp8.flag("enabled"), section.take("te_precision_config_file")
+    enabled, file = draft.switch(fp8), section.take("te_precision_config_file")
     draft.require_off(enabled, "FP8 for the whole model, only a te_precision_config_file")
     quantised = bool(enabled.value or file.value)
     exempt = section.flag("first_last_layers_bf16").value and quantised

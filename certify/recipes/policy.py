@@ -21,6 +21,7 @@ INERT = (
     "train_*_batch_size",
 )
 GENERATION_INERT = (
+    "_pad_token_id",
     "model_name",
     "port_range_*",
     "real_quant_export_*",
@@ -29,7 +30,15 @@ GENERATION_INERT = (
     "val_*",
 )
 DTENSOR_LAYOUT = {"tensor_parallel_size": "tp", "expert_parallel_size": "ep"}
-DTENSOR_INERT = ("_v2", "activation_checkpointing", "clear_cache_every_n_steps", "cpu_offload")
+DTENSOR_INERT = (
+    "_v2",
+    "activation_checkpointing",
+    "checkpoint",
+    "clear_cache_every_n_steps",
+    "cpu_offload",
+    "defer_fsdp_grad_sync",
+    "dp_replicate_size",
+)
 BACK_ENDS = {
     "vllm": ("vllm_cfg", "vllm_kwargs"),
     "megatron": ("mcore_generation_config",),
@@ -45,7 +54,7 @@ def read_policy(draft: Draft, recipe: Recipe) -> None:
             "certify config, which has neither `policy` nor `defaults`."
         )
     draft.put("model.name", name)
-    draft.put("router_replay", policy.inner("router_replay").flag("enabled"))
+    draft.put("router_replay", draft.switch(policy.inner("router_replay")))
     for role in ROLES:
         draft.settings[f"{role}.dtype"] = policy.take("precision", "bfloat16")
     _model_changes(draft, policy)
@@ -75,13 +84,13 @@ def _model_changes(draft: Draft, policy: Section) -> None:
     overrides.skip(["router_aux_loss_coef"])
     for setting in overrides.unread().values():
         draft.unsupported(setting, "a change to config.json, only a model folder that has it")
-    draft.require_off(policy.inner("draft").flag("enabled"), "speculative decoding")
+    draft.require_off(draft.switch(policy.inner("draft")), "speculative decoding")
 
 
 def _batching(draft: Draft, policy: Section) -> None:
     settings = policy.given(BATCHING)
     for name in "sequence_packing", "dynamic_batching":
-        settings[name] = policy.inner(name).flag("enabled")
+        settings[name] = draft.switch(policy.inner(name))
     draft.settings |= {f"training.{name}": setting for name, setting in settings.items()}
     draft.stand_in(BATCHED, settings)
     draft.stand_in(SIZED, policy.given(["max_total_sequence_length"]))
@@ -97,7 +106,7 @@ def _dtensor_training(draft: Draft, section: Section) -> None:
             draft.unsupported(size, "DTensor's parallelism", 1)
         draft.settings[f"training.layout.{short}"] = size
     draft.require_off(section.flag("sequence_parallel"), "DTensor's parallelism")
-    draft.require_off(section.inner("lora_cfg").flag("enabled"), "LoRA")
+    draft.require_off(draft.switch(section.inner("lora_cfg")), "LoRA")
     automodel = section.inner("automodel_kwargs")
     automodel.skip(["force_hf"])
     for setting in automodel.unread().values():
@@ -116,7 +125,7 @@ def _generation(draft: Draft, section: Section, megatron: Section) -> None:
         )
     draft.put("generation.engine", backend)
     _sampling(draft, section)
-    colocated = section.inner("colocated").flag("enabled", True)
+    colocated = draft.switch(section.inner("colocated"), True)
     draft.settings["generation.colocated"] = colocated
     if backend.value == "vllm":
         vllm_generation(draft, section.inner("vllm_cfg"), section.inner("vllm_kwargs"))
@@ -134,6 +143,7 @@ def _generation(draft: Draft, section: Section, megatron: Section) -> None:
         for inner in map(section.inner, names):
             if other != backend.value:
                 draft.inactive(inner, f"The generation back end is {backend.value}, not {other}.")
+    draft.require_off(section.flag("real_quant"), "ModelOpt's quantisation")
     section.skip(GENERATION_INERT)
     draft.finish(section)
 

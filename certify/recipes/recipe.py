@@ -133,13 +133,14 @@ class Section:
         for pattern in patterns:
             self.read |= {name for name in self.keys if fnmatchcase(name, pattern)}
 
+    def written(self, name: str) -> Setting:
+        """Not resolved, and not counted as read."""
+        if (key := self.keys.get(name)) is None:
+            return Setting(None, f"{self.home}.{name}")
+        return Setting(find(self.recipe.tree, key), ".".join(key), self.recipe.place(key))
+
     def unread(self) -> dict[str, Setting]:
-        """As they are written."""
-        return {
-            name: Setting(find(self.recipe.tree, key), ".".join(key), self.recipe.place(key))
-            for name, key in self.keys.items()
-            if name not in self.read
-        }
+        return {name: self.written(name) for name in self.keys if name not in self.read}
 
 
 def changed(key: str, before: Any, after: Any) -> str:

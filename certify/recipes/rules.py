@@ -15,13 +15,21 @@ OUR_KERNELS = (
 )
 # Their scales are shared between rows.
 ACROSS_ROWS = ("delayed", "tensorwise", "nvfp4")
+# Megatron's options that both sides must share.
+MATCHED = {
+    "attention_backend": sources.LATER_ZERO_KL,
+    "batch_invariant_backend": sources.LATER_ZERO_KL,
+    "batch_invariant_collective": sources.LATER_ZERO_KL,
+    "flash_attention_version": sources.LATER_ZERO_KL,
+    "fp32_residual_connection": sources.ARITHMETIC,
+}
 
 
 def apply_rules(resolved: Resolved) -> list[Finding]:
     rules = [_stacks, _precision, unprocessed_logprobs, _loop]
     sides = [resolved.config.side(role) for role in ROLES]
     if all(side.engine == "megatron" and side.stack != "invariant" for side in sides):
-        rules += [_megatron_layout, _megatron_kernels]
+        rules += [_megatron_layout, _megatron_options, _megatron_kernels]
     return [finding for rule in rules for finding in rule(resolved)]
 
 
@@ -60,10 +68,9 @@ def _unequal(
     generation, training = (resolved.settings.get(f"{role}.{name}") for role in ROLES)
     if generation and training and generation.value != training.value:
         both = f"generation has {spelt(generation.value)}, and training {spelt(training.value)}"
-        # Where one side has the router that reaches zero, the other one should change.
-        wrong, right = (
-            (training, generation) if generation.value == "fp32" else (generation, training)
-        )
+        # Training should change if generation has the router that reaches zero, or no such key.
+        keep = generation.value == "fp32" or generation.key == training.key
+        wrong, right = (training, generation) if keep else (generation, training)
         yield _set(kind, wrong, f"{what}: {both}.", right.value, source)
 
 
@@ -117,11 +124,12 @@ def _precision(resolved: Resolved) -> Iterator[Finding]:
             f"FP8 is {fp8[0].value or 'off'} in generation, {fp8[1].value or 'off'} in training."
         )
         fix = "Use one format on both sides, or none."
-        yield Finding("reason", quantised[0], problem, fix, sources.ARITHMETIC)
+        yield Finding("reason", _as_written(quantised[0]), problem, fix, sources.ARITHMETIC)
     for setting in quantised[-1:]:
         if setting.value in ACROSS_ROWS:
             problem = "This format's scales depend on the other rows of a batch."
-            yield Finding("reason", setting, problem, "Use mxfp8, or BF16.", sources.ARITHMETIC)
+            fix = f"Use mxfp8 or BF16, not {setting.value}."
+            yield Finding("reason", _as_written(setting), problem, fix, sources.ARITHMETIC)
     cache = _get(resolved, "generation.options.kv_cache_dtype")
     if str(cache.value).startswith(("fp8", "nvfp4", "int")):
         problem = "Generation rounds its cached keys and values, and training does not."
@@ -129,6 +137,11 @@ def _precision(resolved: Resolved) -> Iterator[Finding]:
     if (state := _get(resolved, "generation.mamba_state", "float32")).value != "float32":
         problem = "Generation rounds Mamba's state at each step, and training's scan does not."
         yield _set("reason", state, problem, "float32", sources.ARITHMETIC)
+
+
+def _as_written(fp8: Setting) -> Setting:
+    """The setting holds the format, but its key is only a switch."""
+    return replace(fp8, value=True if fp8.key.endswith(".enabled") else "fp8")
 
 
 def _loop(resolved: Resolved) -> Iterator[Finding]:
@@ -164,6 +177,21 @@ def _megatron_layout(resolved: Resolved) -> Iterator[Finding]:
         for setting, value in (colocated, False), (_get(resolved, "training.layout.tp"), 1):
             if setting.value != value:
                 yield _set("caution", setting, problem, value, sources.LATER_ZERO_KL)
+
+
+def _megatron_options(resolved: Resolved) -> Iterator[Finding]:
+    """Where only one side sets an option, the other's default may still be the same."""
+    overridden = [name for name, it in resolved.settings.items() if ".model_overrides." in it.key]
+    doubtful = ["apply_rope_fusion", *(name.partition(".options.")[2] for name in overridden)]
+    for name in dict.fromkeys([*MATCHED, *doubtful]):
+        generation, training = (_get(resolved, f"{role}.options.{name}") for role in ROLES)
+        if generation.value != training.value:
+            unset = None in (generation.value, training.value)
+            kind: Kind = "caution" if unset or name not in MATCHED else "reason"
+            problem = (
+                f"Generation has {spelt(generation.value)}, and training {spelt(training.value)}."
+            )
+            yield _set(kind, generation, problem, training.value, MATCHED.get(name, ""))
 
 
 def _megatron_kernels(resolved: Resolved) -> Iterator[Finding]:

@@ -7,8 +7,19 @@ from dataclasses import replace
 from certify.config.build import build_config, settings_of
 from certify.config.resolved import Resolved, Setting
 from certify.config.schema import ROLES, Config, Grpo, Precision
-from certify.config.tree import Places, Tree, find, leaves, merge, override_key, read_override
-from certify.recipes.draft import Draft, spelt
+from certify.config.tree import (
+    Places,
+    Tree,
+    find,
+    leaves,
+    merge,
+    nested,
+    override_key,
+    read_override,
+)
+from certify.config.yamltree import Key
+from certify.recipes import sources
+from certify.recipes.draft import OUR_KERNELS, Draft, spelt
 from certify.recipes.experts import described, has_experts
 from certify.recipes.inheritance import Family
 from certify.recipes.policy import read_policy
@@ -16,18 +27,24 @@ from certify.recipes.recipe import ABSENT, Recipe, changed
 from certify.recipes.rules import unprocessed_logprobs
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+# A slip in the indentation puts these at the top level.
+OF_THE_POLICY = (
+    "dtensor_cfg",
+    "dynamic_batching",
+    "mcore_generation_config",
+    "megatron_cfg",
+    "model_name",
+    "sequence_packing",
+    "vllm_cfg",
+)
 
 
 def translate(family: Family, overrides: Sequence[str]) -> Resolved:
     recipe = Recipe(family)
-    asked: Tree = {}
-    asked_places: Places = {}
     for override in overrides:
-        if _is_ours(override):
-            change, places = read_override(override)
-            asked, asked_places = merge(asked, change), asked_places | places
-        else:
+        if not _is_ours(override_key(override)):
             recipe.override(override)
+    asked, asked_places = _our_keys(recipe, overrides)
     draft = Draft(asked)
     read_policy(draft, recipe)
     _beyond_the_policy(draft, recipe)
@@ -41,18 +58,38 @@ def translate(family: Family, overrides: Sequence[str]) -> Resolved:
     settings = settings_of(config, draft.places | asked_places)
     settings |= {name: it for name, it in draft.settings.items() if not draft.overridden(name)}
     resolved = Resolved(config, settings, list(map(str, recipe.files)), True, draft.findings)
-    # A run applies the same processing to both sides, and would pass where the recipe does not.
-    for finding in unprocessed_logprobs(resolved):
-        problem = "certify cannot run sides whose logprobs mean different things."
-        draft.add("unsupported", finding.setting, problem, finding.fix)
+    _refuse_false_passes(draft, resolved)
     return replace(resolved, notes=[f"recipe: {note}" for note in _notes(draft, recipe, config)])
 
 
-def _is_ours(override: str) -> bool:
-    key = override_key(override)
+def _refuse_false_passes(draft: Draft, resolved: Resolved) -> None:
+    """A run has one log-softmax for both sides, and would pass where the recipe's job does not."""
+    for finding in unprocessed_logprobs(resolved):
+        problem = "certify cannot run sides whose logprobs mean different things."
+        draft.add("unsupported", finding.setting, problem, finding.fix)
+    packing = draft.settings["training.sequence_packing"]
+    if packing.value and resolved.config.training.stack == "native":
+        draft.unsupported(packing, "NeMo RL's own log-softmax for packed sequences", False)
+
+
+def _is_ours(key: Key) -> bool:
     if key[0] == "grpo":  # Both have this section, with no key in common.
-        return key[-1] in Grpo.model_fields
+        return len(key) > 1 and key[1] in Grpo.model_fields
     return key[0] in Config.model_fields
+
+
+def _our_keys(recipe: Recipe, overrides: Sequence[str]) -> tuple[Tree, Places]:
+    """Keys of a certify config, from the recipe's files and then from overrides."""
+    asked: Tree = {}
+    places: Places = {}
+    for key in [key for key, _ in leaves(recipe.tree) if _is_ours(key)]:
+        asked = merge(asked, nested(key, recipe.value(key)))
+        places |= {key[: end + 1]: recipe.place(key[: end + 1]) for end in range(len(key))}
+    for override in overrides:
+        if _is_ours(override_key(override)):
+            change, changed_places = read_override(override)
+            asked, places = merge(asked, change), places | changed_places
+    return asked, places
 
 
 def _beyond_the_policy(draft: Draft, recipe: Recipe) -> None:
@@ -65,6 +102,11 @@ def _beyond_the_policy(draft: Draft, recipe: Recipe) -> None:
     checkpoint = recipe.section("checkpointing").unread().get("pretrained_checkpoint")
     if checkpoint and checkpoint.value:
         draft.unsupported(checkpoint, "a Megatron checkpoint, only a Hugging Face one")
+    for name in recipe.tree:
+        if name.startswith("policy.") or name in OF_THE_POLICY:
+            setting = Setting("...", name, recipe.place((name,)))
+            fix = "Nest it under policy, one key a level."
+            draft.ignored(setting, "Nothing reads it at the top level.", fix, sources.INHERITANCE)
 
 
 def _one_precision(draft: Draft) -> None:
@@ -123,6 +165,10 @@ def _notes(draft: Draft, recipe: Recipe, config: Config) -> Iterator[str]:
     if config.steps:
         yield "updates use certify's own rewards, loss and optimiser settings"
     yield from dict.fromkeys(draft.notes)
-    for what, values in draft.replaced.items():
+    replaced = dict(draft.replaced)
+    each_side = [OUR_KERNELS.format(f"for {role}") for role in ROLES]
+    if (both := replaced.get(each_side[0])) and both == replaced.get(each_side[1]):
+        replaced |= {OUR_KERNELS.format("on both sides"): both} | {it: {} for it in each_side}
+    for what, values in replaced.items():
         if values:
             yield f"{what} {', '.join(f'{name}={spelt(value)}' for name, value in values.items())}"

@@ -22,6 +22,7 @@ INERT = (
     "expose_http_server",
     "http_*",
     "load_format",
+    "refit_*",
     "reset_encoder_cache_after_weight_update",
     "skip_tokenizer_init",
     "use_tqdm",
@@ -57,5 +58,6 @@ def vllm_generation(draft: Draft, section: Section, arguments: Section) -> None:
     draft.options("generation", options)
     draft.options("generation", kernels, kernels=True)
     draft.stand_in(SIZED, section.given(["gpu_memory_utilization", "max_model_len"]))
+    draft.require_off(section.take("fp32_lm_head"), "an output layer in float32")
     section.skip([*FP8, *INERT])
     draft.finish(section)

@@ -1,0 +1,167 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from certify.config.load import shipped_configs
+from tests.certify.recipes.samples import (
+    BASE,
+    DEDICATED,
+    GENERATION,
+    KINDS,
+    ON_VLLM,
+    OUR_KERNELS,
+    TRAINING,
+    VLLM,
+    ZERO,
+    check,
+    child,
+    keys,
+)
+from tests.certify.samples import certify
+
+INPUTS = Path(__file__).parents[4] / "shared" / "inputs"
+OPTIMISED = f"{GENERATION}.transformer_impl=inference_optimized"
+
+
+def test_stock_kernels_fail_and_either_fix_passes(capsys):
+    code, found = check(capsys, BASE)
+    assert (code, keys(found, "reasons")) == (1, ["generation.stack"])
+    for fix in [ZERO], OUR_KERNELS:
+        assert " ".join(fix) in found["reasons"][0]["fix"]
+        assert check(capsys, BASE, *fix)[0] == 0
+
+
+def test_an_ignored_router_dtype_is_flagged_only_where_the_model_is_shared(tmp_path, capsys):
+    text = "policy:\n  generation:\n    mcore_generation_config:\n      moe_router_dtype: fp64\n"
+    recipe = child(tmp_path, text)
+    code, found = check(capsys, recipe, ZERO)
+    [ignored] = found["ignored"]
+    assert (code, ignored["key"]) == (1, f"{GENERATION}.moe_router_dtype")
+    assert ignored["place"] == f"{recipe}, line 5"
+    assert found["generation"]["router"]["value"] == "fp32"
+
+    code, found = check(capsys, recipe, ZERO, DEDICATED)
+    assert (code, found["ignored"], found["generation"]["router"]["value"]) == (1, [], "fp64")
+    assert "routers' dtypes differ" in found["reasons"][0]["problem"]
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("policy: {generation: {vllm_cfg: {kv_cache_dtype: fp8}}}", f"{VLLM}.kv_cache_dtype"),
+        ("policy: {dtensor_cfg: {cpu_offload: true}}", "policy.dtensor_cfg.cpu_offload"),
+        ("megatron_cfg: {moe_router_dtype: fp64}", "megatron_cfg"),
+        ("policy.precision: float16", "policy.precision"),
+    ],
+)
+def test_a_key_that_nothing_reads_is_flagged(tmp_path, capsys, text, key):
+    code, found = check(capsys, child(tmp_path, text), ZERO)
+    assert (code, keys(found, "ignored")) == (1, [key])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (
+            [f"{GENERATION}.tensor_model_parallel_size=2"],
+            f"{GENERATION}.tensor_model_parallel_size",
+        ),
+        ([f"{GENERATION}.attention_backend=fused"], f"{GENERATION}.attention_backend"),
+        ([f"{TRAINING}.context_parallel_size=2"], f"{TRAINING}.context_parallel_size"),
+        (["policy.sequence_packing.enabled=true"], "policy.sequence_packing.enabled"),
+        (["grpo.async_grpo.enabled=true"], "grpo.async_grpo.enabled"),
+        ([OPTIMISED], f"{GENERATION}.env_vars.CUBLAS_WORKSPACE_CONFIG"),
+        ([OPTIMISED, f"{TRAINING}.moe_router_dtype=fp64"], f"{TRAINING}.moe_router_dtype"),
+        (
+            [OPTIMISED, f"{TRAINING}.bias_activation_fusion=false"],
+            f"{TRAINING}.bias_activation_fusion",
+        ),
+        (
+            [OPTIMISED, "policy.model_name=acme/Nemotron-30B-A3B"],
+            f"{TRAINING}.use_fused_weighted_squared_relu",
+        ),
+        (
+            [f"{GENERATION}.mamba_inference_ssm_states_dtype=bfloat16"],
+            f"{GENERATION}.mamba_inference_ssm_states_dtype",
+        ),
+        ([ON_VLLM, f"{VLLM}.kv_cache_dtype=fp8"], f"{VLLM}.kv_cache_dtype"),
+        ([ON_VLLM, f"{VLLM}.precision=float16"], f"{VLLM}.precision"),
+        (
+            [ON_VLLM, f"{TRAINING}.te_precision_config_file=experts.yaml"],
+            f"{TRAINING}.te_precision_config_file",
+        ),
+    ],
+)
+def test_each_reason_has_a_source_and_a_fix_that_works(capsys, overrides, key):
+    code, found = check(capsys, BASE, ZERO, DEDICATED, *overrides)
+    [reason] = [it for it in found["reasons"] if it["key"] == key]
+    assert code == 1
+    assert reason["source"]
+    fix = re.fullmatch(r"Set (\S+)\.", reason["fix"])[1]
+    assert key not in keys(check(capsys, BASE, ZERO, DEDICATED, *overrides, fix)[1], "reasons")
+
+
+def test_fp8_fails_on_one_side_or_with_scales_across_rows(capsys):
+    _, found = check(capsys, BASE, *OUR_KERNELS, ON_VLLM, f"{VLLM}.precision=fp8")
+    assert [(it["key"], it["value"]) for it in found["reasons"]] == [(f"{VLLM}.precision", "fp8")]
+    for recipe, reasons in ("tensorwise", 1), ("mxfp8", 0):
+        fp8 = f"{TRAINING}.fp8_cfg={{enabled: true, fp8_recipe: {recipe}}}"
+        assert len(check(capsys, BASE, ZERO, fp8)[1]["reasons"]) == reasons
+
+
+@pytest.mark.parametrize(
+    ("override", "problem"),
+    [
+        ("generation.engine=vlm", "Did you mean vllm"),
+        ("prompts=absent.txt", "absent.txt does not exist"),
+        ("precision.recipe=absent.yaml", "neither a file nor a shipped recipe"),
+        ("precision.recipe=routed-experts-mxfp8", "quantises no module"),
+        ("precision.first_layers_bf16=1", "precision.recipe is not set"),
+    ],
+)
+def test_a_config_is_checked_for_what_run_refuses(capsys, override, problem):
+    code, found = check(capsys, "tiny-dense", override)
+    assert code == 1
+    assert problem in found["unsupported"][0]["problem"]
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_nothing_in_a_shipped_config_is_refused(capsys, name):
+    assert keys(check(capsys, name)[1], "ignored", "unsupported") == []
+
+
+def test_the_page_has_both_sides_and_their_files_and_no_escape_codes(tmp_path, capsys):
+    recipe = child(tmp_path, 'policy:\n  model_name: "[red]\\e[2Jx"\n')
+    code, out, _ = certify(capsys, "check", recipe, f"{GENERATION}.expert_model_parallel_size=2")
+    assert (code, out.splitlines()[:3]) == (
+        1,
+        ["NOT BITWISE", f"  file 1: {recipe}", f"  file 2: {BASE}"],
+    )
+    assert re.search(r"layout\.ep +2 +8 +override \| file 2:21\n", out)
+    assert "[red]" in out
+    assert "\x1b" not in out
+
+
+def test_it_needs_no_torch_and_no_hub():
+    script = (
+        "import sys; from certify.cli import execute; "
+        f"assert execute(['check', {str(BASE)!r}]) == 1; "
+        "assert not {'torch', 'transformers', 'huggingface_hub'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(INPUTS.glob("nemo-rl-*/**/*.yaml")), ids=lambda path: path.stem
+)
+def test_real_recipes_are_read_and_every_key_is_known(capsys, path):
+    code, found = check(capsys, path)
+    if "det_ep8tp1" in path.name:
+        assert code == 2
+        assert f"no file {path.with_name('grpo_math_1B_megatron.yaml')}" in found["error"]
+    else:
+        assert code == (0 if "zero-train-gen-kl" in path.name else 1)
+        assert not any("does not know" in it["problem"] for kind in KINDS for it in found[kind])
