@@ -28,6 +28,9 @@ inputs:
   require-same-bits:
     description: For gate, true fails a change that moves any bit.
     default: "false"
+  max-tax:
+    description: For gate, bounds on the time against stock, such as "1.1 decode=1.02".
+    default: ""
 
 runs:
   using: composite
@@ -108,9 +111,11 @@ runs:
         COMMIT: ${{ inputs.commit }}
         BASE_COMMIT: ${{ inputs.base-commit }}
         SAME_BITS: ${{ inputs.require-same-bits }}
+        MAX_TAX: ${{ inputs.max-tax }}
       run: |
         arguments=("$RUNNER_TEMP/certify" "$TRUST" "$CONFIG" "$COMMIT" "$BASE_COMMIT")
         if [[ $SAME_BITS == true ]]; then arguments+=(--require-same-bits); fi
+        for bound in $MAX_TAX; do arguments+=("--max-tax=$bound"); done
         status=0
         "$GITHUB_ACTION_PATH/scripts/gate" "${arguments[@]}" || status=$?
         cat "$RUNNER_TEMP/certify/results/summary.md" >>"$GITHUB_STEP_SUMMARY"

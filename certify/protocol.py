@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from certify.config.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack
 from certify.errors import UsageError
 from certify.inputs.checkpoint import has_tokenizer, weight_files
+from certify.report.bench import Work
 
 __all__ = [
     "Activity",
@@ -23,6 +24,7 @@ __all__ = [
     "Feature",
     "Harness",
     "Job",
+    "Lap",
     "Launch",
     "Model",
     "Outcome",
@@ -37,6 +39,7 @@ __all__ = [
     "SideFacts",
     "Transfer",
     "UsageError",
+    "Work",
 ]
 
 # Plain text, a chat of {"role", "content"} turns, or token ids.
@@ -97,6 +100,7 @@ class Setup:
     role: Role
     model: Model
     rank: Rank = Rank()
+    timed: bool = False  # The only jobs will be those of `Harness.time`, so nothing need observe.
 
     @property
     def side(self) -> Side:
@@ -199,6 +203,13 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Lap:
+    tokens: int
+    seconds: float
+    graphs: bool = False  # Every pass replayed a CUDA graph.
+
+
+@dataclass(frozen=True)
 class Transfer:
     """One tensor's way through a refit, between ranks of the group that joins the sides."""
 
@@ -228,6 +239,7 @@ class Capabilities:
     recipes: bool = False
     router_replay: bool = False
     updates: bool = False
+    timing: bool = False
 
 
 @dataclass(frozen=True)
@@ -282,6 +294,14 @@ class Harness(ABC):
     def trace(self, *arguments: Any) -> Any:
         """Replay a job under `harnesses.tracing`. With None, failures are not localised."""
         return None
+
+    def time(self, job: Job) -> dict[Work, Lap]:
+        """For the capability `timing`: do this role's work on one batch, and record nothing.
+
+        Generation gives "prefill", "decode" and "generation", which is the whole. Training gives
+        "training", a forward and a backward pass. All requests have the same lengths.
+        """
+        raise NotImplementedError
 
     # The rest is for engines whose capabilities include `updates`.
 

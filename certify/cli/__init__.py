@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from certify.cli.bench import bench
 from certify.cli.check import check
 from certify.cli.common import print_json
 from certify.cli.compare import compare
@@ -25,7 +26,7 @@ from certify.report.printable import printable
 ParseError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in run, check, verify, compare, diff, show, keygen, sign:
+for command in run, check, verify, compare, diff, show, bench, keygen, sign:
     app.command()(command)
 
 

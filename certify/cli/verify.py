@@ -32,10 +32,15 @@ def verify(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="A value in the report, such as device=cuda."),
     ] = None,
+    max_tax: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[WORK=]RATIO", help="The most time against stock, as decode=1.02."),
+    ] = None,
     form: FormatOption = Format.TEXT,
     as_json: JsonOption = False,
 ) -> None:
     """Check a run's signature, recount its evidence, and exit 0 only if it passed."""
+    from certify.bench.bounds import TaxBound
     from certify.report.read import require_folder
     from certify.signing.asked import AskedRun
     from certify.signing.requirements import Gate, Requirement
@@ -49,7 +54,8 @@ def verify(
     if overrides and config is None:
         raise UsageError("--set overrides a config. Name that with --config, or use --require.")
     asked = None if config is None else AskedRun.read(config, overrides or ())
-    gate = Gate(commit, asked, tuple(map(Requirement.parse, require or ())))
+    requirements = tuple(map(Requirement.parse, require or ()))
+    gate = Gate(commit, asked, requirements, tuple(map(TaxBound.parse, max_tax or ())))
     result = verify_folder(folder, gate, trust)
     if as_json:
         print_json(result.model_dump())

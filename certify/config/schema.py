@@ -100,6 +100,41 @@ class Grpo(Section):
     clip: float = Field(0.2, gt=0)
 
 
+class Baseline(Section):
+    """What another stack sets, on top of the side's own options."""
+
+    kernels: dict[str, str] = {}
+    options: dict[str, JsonValue] = {}
+
+
+class Baselines(Section):
+    generation: Baseline = Baseline()
+    training: Baseline = Baseline()
+
+
+class Bench(Section):
+    enabled: bool = False  # Whether `run` measures too. `certify bench` always does.
+    roles: list[Role] = Field(list(ROLES), min_length=1)
+    against: list[Literal["stock", "native"]] = ["stock", "native"]
+    rounds: int = Field(5, ge=2, le=1000)
+    interleave: bool | None = None  # None does so for a small model.
+    batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] = Field([8], min_length=1)
+    prompt_tokens: int = Field(32, ge=2)
+    new_tokens: int = Field(32, ge=2)
+    training_batch: int = Field(1, ge=1, le=4096)
+    training_tokens: int = Field(128, ge=2)
+    stock: Baselines = Baselines()
+    native: Baselines = Baselines()
+
+    @property
+    def generation_tokens(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
+    def cache_tokens(self, block: int) -> int:
+        """Room for the largest batch, with a spare block for each request."""
+        return max(self.batch_sizes) * (-(-self.generation_tokens // block) + 1) * block
+
+
 class Config(Section):
     model: ModelChoice = ModelChoice()
     generation: Side = Side()
@@ -114,6 +149,7 @@ class Config(Section):
     suite: Literal["quick", "standard", "full"] = "quick"
     steps: Natural = 0
     grpo: Grpo = Grpo()
+    bench: Bench = Bench()
     accuracy: bool = True
     explain: bool = True  # Localise a failure before the report is written.
     tolerance: (

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from certify.report.bench import Spread
 from certify.report.record import Record
 from certify.report.schema import Report, SideRecord, Source
 from certify.signing.asked import ran_config
@@ -28,7 +29,7 @@ INPUT_SETTINGS = ("sampling.", "precision.")
 OTHER_SETTINGS = {"sampling.max_new_tokens", "precision.recipe"}
 # Groups that can move bits, likeliest first, less the keys that cannot.
 CAUSES = ("kernels", "config", "settings", "versions", "hardware", "environment", "source")
-HARMLESS = {"timeout", "explain", "accuracy", "suite", "steps", "tolerance", "prompts"}
+HARMLESS = {"timeout", "explain", "accuracy", "suite", "steps", "tolerance", "prompts", "bench"}
 
 
 class Change(Record):
@@ -54,6 +55,14 @@ class Timing(Record):
     after: float
 
 
+class TaxChange(Record):
+    """The tax against stock, for the same work at the same size."""
+
+    name: str
+    before: Spread | None
+    after: Spread | None
+
+
 def changes(before: Report, after: Report) -> list[Change]:
     old, new = _facts(before), _facts(after)
     return [
@@ -69,6 +78,14 @@ def timings(before: Report, after: Report) -> list[Timing]:
         for stage, seconds in after.timings.items()
         if stage in before.timings
     ]
+
+
+def taxes(before: Report, after: Report) -> list[TaxChange]:
+    old, new = (
+        {it.name: it.tax.get("stock") for it in report.bench.measurements} if report.bench else {}
+        for report in (before, after)
+    )
+    return [TaxChange(name=name, before=old.get(name), after=new.get(name)) for name in old | new]
 
 
 def _facts(report: Report) -> dict[Group, dict[str, Any]]:

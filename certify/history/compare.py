@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from certify.history.changes import Change, Timing, changes, timings
+from certify.history.changes import Change, TaxChange, Timing, changes, taxes, timings
 from certify.history.movement import Moved, Movement
 from certify.report.divergence import Divergence
 from certify.report.record import Record
@@ -32,6 +32,7 @@ class Entry(Record):
     metrics: Metrics
     bits_digest: str
     seconds: float | None
+    highest_tax: float | None
     key_id: str
     key_retired: bool
 
@@ -49,6 +50,7 @@ class Pairing(Record):
     tokens: Moved | None
     changes: list[Change]
     speed: list[Timing]
+    tax: list[TaxChange]
 
     @property
     def regressed(self) -> bool:
@@ -102,6 +104,7 @@ def _entry(run: SignedRun, folder: str) -> Entry:
         metrics=report.metrics,
         bits_digest=report.bits_digest,
         seconds=report.timings.get("total"),
+        highest_tax=report.bench.highest_tax if report.bench else None,
         key_id=run.signer.key_id,
         key_retired=run.signer.retired,
     )
@@ -137,6 +140,7 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
         tokens=tokens,
         changes=changes(old, new),
         speed=timings(old, new),
+        tax=taxes(old, new),
     )
 
 

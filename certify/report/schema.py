@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from certify.report.bench import Bench
 from certify.report.divergence import Divergence
 from certify.report.precision import PrecisionAudit
 from certify.report.record import Record
@@ -158,6 +159,7 @@ class Report(Record):
     refits: list[Refit] = []
     precision: PrecisionAudit | None = None
     divergence: Divergence | None = None
+    bench: Bench | None = None
     sides: dict[str, SideRecord] = {}
     config: dict[str, JsonValue]  # Plain data, so that a report outlives the config's schema.
     provenance: Provenance

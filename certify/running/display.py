@@ -34,11 +34,11 @@ class Display:
             yield
 
     @contextmanager
-    def stage(self, name: str, tokens: int | None = None) -> Iterator[None]:
+    def stage(self, name: str, tokens: int | None = None, unit: str = "tokens") -> Iterator[None]:
         """A stage within another stops that one's clock."""
         label, outer = self.prefix + name, self._task
         if not self.console.is_terminal:
-            self.console.out(label + (f" ({tokens:,} tokens)" if tokens else ""), highlight=False)
+            self.console.out(label + (f" ({tokens:,} {unit})" if tokens else ""), highlight=False)
         self._task = task = self._bars.add_task(label, total=tokens)
         start, counted = time.monotonic(), sum(self.timings.values())
         try:

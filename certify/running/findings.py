@@ -13,6 +13,7 @@ from typing import Any
 from certify.comparison.bits import Comparison
 from certify.config.schema import ROLES, Config, Role
 from certify.protocol import SideFacts
+from certify.report.bench import Bench
 from certify.report.build import build_report
 from certify.report.divergence import Divergence
 from certify.report.evidence import Evidence, Pair
@@ -44,6 +45,7 @@ class Findings:
     refits: list[Refit] = field(default_factory=list)
     precision: PrecisionAudit | None = None
     divergence: Divergence | None = None
+    bench: Bench | None = None
     sides: dict[str, SideRecord] = field(default_factory=dict)
     substitutions: list[str] = field(default_factory=list)
     not_covered: dict[str, str] = field(default_factory=dict)
@@ -132,6 +134,7 @@ class Findings:
             refits=self.refits,
             precision=self.precision,
             divergence=self.divergence,
+            bench=self.bench,
             sides=self.sides,
             config=self.config.model_dump(mode="json"),
             provenance=Provenance(

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from certify.bench.measure import measure
+from certify.bench.workload import check_workload
 from certify.config.schema import ROLES
-from certify.errors import UsageError
+from certify.errors import Inconclusive, UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
 from certify.precision.audit import audit
@@ -53,12 +55,16 @@ class Pipeline:
             self._take_stock()
         except Stopped:
             return
+        if self.config.bench.enabled:
+            self._bench()
 
     def _start(self) -> Workload:
         config, findings, sides = self.config, self.findings, self.sides
         prompts = load_prompts(config.prompts)
         findings.digests |= input_digests(config, prompts)
         sides.start(reference=True)
+        if config.bench.enabled:
+            check_workload(config, sides.model)
         findings.digests["weights"] = weights_digest(sides.model)
         findings.digests["tokenizer"] = tokenizer_digest(sides.model)
         for role in ROLES:
@@ -151,6 +157,16 @@ class Pipeline:
             layer = next((int(part) for part in tensor.split(".") if part.isdecimal()), None)
             self.findings.divergence = Divergence(layer=layer, operator="refit", tensor=tensor)
             self.explained = True
+
+    def _bench(self) -> None:
+        """The verdict is about bits, and stands whatever becomes of the timing."""
+        sides, self.display.prefix = self.sides, ""
+        try:
+            for role in ROLES:
+                sides.stop(role)
+            self.findings.bench = measure(self.config, sides.logs, self.display, sides.launchers)
+        except (Inconclusive, UsageError) as error:
+            self.findings.not_covered["bench"] = str(error)
 
     def _take_stock(self) -> None:
         """Note what has run so far, and localise the first failure."""

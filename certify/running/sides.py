@@ -23,6 +23,9 @@ SMALL_MODEL = 2_000_000_000
 
 
 class Sides:
+    timed = False  # See `Setup.timed`.
+    prefix = ""  # Tells these workers and their groups from others under the same launchers.
+
     def __init__(
         self, config: Config, logs: Path, display: Display, launchers: Launchers | None = None
     ) -> None:
@@ -44,11 +47,7 @@ class Sides:
 
     def start(self, reference: bool = False) -> None:
         """Open the engines side by side, and refuse what they cannot do. Nothing is loaded."""
-        check_config(self.config)
-        model = resolve_model(self.config.model)
-        self.assignment = assign(self.config.precision, model)
-        self.model: Model = replace(model, mxfp8=self.assignment.mxfp8)
-        self.together |= _parameters(self.model) <= SMALL_MODEL
+        self._resolve()
         if reference:
             side = self._side("reference", [self._spawn(0, Command("reference"))])
             side.send("open", "certify.models", "reference", self.config, self.model)
@@ -88,12 +87,25 @@ class Sides:
         side = self.open.get(role)
         return self._stopped[role] + ([side.call("facts")] if side and side.loaded else [])
 
+    def _resolve(self) -> None:
+        check_config(self.config)
+        model = resolve_model(self.config.model)
+        self.assignment = assign(self.config.precision, model)
+        self.model: Model = replace(model, mxfp8=self.assignment.mxfp8)
+        self.together |= _parameters(self.model) <= SMALL_MODEL
+
     def _open(self, roles: list[Role]) -> None:
         """Each side's first rank checks the settings before its other ranks start."""
         roles = roles[::-1]  # Colocated generation moves into training's workers.
+        self._greet(roles, self._summon(roles))
+
+    def _summon(self, roles: list[Role]) -> int:
         group = next(self._groups)
         for role in roles:
             self._add_rank(self._side(role, []), role, group)
+        return group
+
+    def _greet(self, roles: list[Role], group: int) -> None:
         for role in roles[::-1] if not self.colocated else roles:
             (can,) = self.open[role].gather()
             if not isinstance(can, Capabilities):
@@ -115,13 +127,13 @@ class Sides:
             worker = self.open[host].workers[index]
         else:
             suffix = f"-rank{index}" if count > 1 else ""
-            name = ("colocated" if self.colocated else role) + suffix
+            name = self.prefix + ("colocated" if self.colocated else role) + suffix
             defaults = self.launchers.defaults
             command = Command(name, settings.python, settings.environment, defaults, neighbours)
             worker = self._spawn(launcher, command)
         side.workers.append(worker)
-        rank = Rank(index, count, slot, self.launchers.store, f"{host}-{group}")
-        setup = Setup(self.config, role, self.model, rank)
+        rank = Rank(index, count, slot, self.launchers.store, f"{self.prefix}{host}-{group}")
+        setup = Setup(self.config, role, self.model, rank, self.timed)
         worker.send(role, "open", "certify.harnesses", settings.engine, setup)
 
     def _place(self, role: str, index: int) -> tuple[int, int, int]:

@@ -51,6 +51,8 @@ class AskedRun:
             yield f"the run's device was {report.scope.device}, and the config asks for {device}"
         # A file with the same contents may have any name.
         ignored = NOT_COMPARED | {key.removeprefix("config.") for key in self.digests}
+        if not self.config.bench.enabled:
+            ignored.add("bench")
         if "weights" in self.digests:
             ignored.add("model.name")
         yield from _differences(ran_config(report), self.config.model_dump(mode="json"), ignored)

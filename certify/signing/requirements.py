@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from certify.bench.bounds import TaxBound
 from certify.config.schema import Config
 from certify.errors import UsageError
 from certify.report.schema import Report, Scope
@@ -57,6 +58,7 @@ class Gate:
     commit: str | None = None
     asked: AskedRun | None = None
     requirements: tuple[Requirement, ...] = ()
+    bounds: tuple[TaxBound, ...] = ()
 
     def __post_init__(self) -> None:
         require_full_hash("--commit", self.commit)
@@ -76,6 +78,7 @@ class Gate:
             found += self._dirty_installs(report)
         if self.asked is not None:
             found += self.asked.differences(report)
+        found += dict.fromkeys(it for bound in self.bounds for it in bound.unmet(report))
         return found
 
     def caveats(self, report: Report) -> Iterator[str]:

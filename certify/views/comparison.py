@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from certify.history.changes import Change
 from certify.history.compare import Bits, Entry, History, Pairing, Parity
 from certify.history.movement import Moved, MovedToken, TokenState
+from certify.report.bench import Spread
 from certify.views import words
 from certify.views.divergence import operator_place
 from certify.views.page import Case, Page, Row, Section, Tone, section
@@ -42,6 +43,7 @@ def history_page(history: History) -> Page:
         _timeline(history),
         section("Results", _results(before, after), ("", "before", "after")),
         section("Changes", map(_change, pairing.changes), ("group", "key", "before", "after")),
+        section("Tax against stock", _taxes(pairing), ("work", "before", "after", "change")),
         section("Speed", _speed(pairing), ("stage", "before", "after", "change"), detail=True),
     ]
     headline, tone = _headline(history)
@@ -156,6 +158,18 @@ def _speed(pairing: Pairing) -> Iterator[Row]:
         yield it.stage, f"{it.before:.2f} s", f"{it.after:.2f} s", change
 
 
+def _taxes(pairing: Pairing) -> Iterator[Row]:
+    def spell(tax: Spread | None) -> str:
+        return "none" if tax is None else f"{tax.median:.3f} ({tax.low:.3f} to {tax.high:.3f})"
+
+    for it in pairing.tax:
+        old, new, change = it.before, it.after, ""
+        if old and new and old.median > 0:
+            overlap = old.low <= new.high and new.low <= old.high
+            change = f"{new.median / old.median - 1:+.1%}" + ", within the spread" * overlap
+        yield it.name, spell(old), spell(new), change
+
+
 def _timeline(history: History) -> Section:
     def row(index: int, run: Entry, pairing: Pairing | None) -> Row:
         commit = (
@@ -169,12 +183,14 @@ def _timeline(history: History) -> Section:
             changed = ", ".join(dict.fromkeys(change.group for change in pairing.changes))
         seconds = "" if run.seconds is None else f"{run.seconds:.1f} s"
         kl = _metric(run, "gen_kl_error")
-        return str(index + 1), commit, run.verdict, parity, bits, kl, seconds, changed
+        tax = [words.tax(run.highest_tax)] * taxed
+        return str(index + 1), commit, run.verdict, parity, bits, kl, seconds, *tax, changed
 
+    taxed = any(run.highest_tax is not None for run in history.runs)
     runs = zip(history.runs, [None, *history.comparisons], strict=True)
     rows = [row(index, *run) for index, run in enumerate(runs)] if len(history.runs) > 2 else []
-    columns = "run", "commit", "verdict", "parity", "bits", "gen_kl_error", "time", "changed"
-    return section("History", rows, columns)
+    columns = "run", "commit", "verdict", "parity", "bits", "gen_kl_error", "time"
+    return section("History", rows, (*columns, *["highest tax"] * taxed, "changed"))
 
 
 def _cases(history: History, pairing: Pairing) -> Iterator[Case]:
@@ -205,6 +221,7 @@ def _records(history: History) -> Iterator[Sequence[object]]:
             "regression": pairing and pairing.regressed,
             "bits_digest": run.bits_digest,
             "seconds": run.seconds,
+            "highest_tax": run.highest_tax,
         } | dict([*run.tokens, *run.metrics])
         if pairing is None:
             yield list(record)

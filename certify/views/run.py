@@ -9,6 +9,7 @@ from certify.config.schema import ROLES, Layout
 from certify.precision.rows import precision_flags, precision_rows
 from certify.report.schema import Report, ScenarioResult
 from certify.views import words
+from certify.views.bench import bench_sections, tax_rows
 from certify.views.divergence import divergence_rows, operator_place
 from certify.views.page import Case, Page, Row, section
 
@@ -30,6 +31,7 @@ def run_page(report: Report, folder: Path) -> Page:
         section("Divergence", divergence_rows(report.divergence)),
         section("Checks", _checks(report)),
         section("Refits", _refits(report)),
+        *bench_sections(report.bench),
         section("Precision", precision_rows(report.precision), detail=True),
         section("First bad tokens", _first_bad_tokens(report), detail=True),
         section("Metrics", _metrics(report), detail=True),
@@ -68,6 +70,7 @@ def _summary(report: Report) -> Iterator[Row]:
     if report.divergence:
         yield "diverges at", operator_place(report.divergence)
     yield from (("reason", reason) for reason in report.reasons)
+    yield from tax_rows(report.bench)
     yield from precision_flags(report.precision)
 
 

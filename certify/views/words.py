@@ -21,6 +21,10 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
 
 
+def tax(ratio: float | None) -> str:
+    return "not measured" if ratio is None else f"{ratio:.3f}"
+
+
 def value(item: object) -> str:
     return item if isinstance(item, str) else json.dumps(item)
 

@@ -1,0 +1,1 @@
+"""Time a stack against the same engine's other stacks."""

@@ -1,0 +1,36 @@
+"""`certify bench`."""
+
+from certify.cli.common import (
+    Format,
+    FormatOption,
+    JsonOption,
+    print_formatted,
+    print_json,
+    require_one_format,
+)
+from certify.cli.run import ConfigArguments, split_arguments
+from certify.errors import UsageError
+
+
+def bench(
+    arguments: ConfigArguments = None, form: FormatOption = Format.TEXT, as_json: JsonOption = False
+) -> None:
+    """Time a stack against the same engine's stock and native stacks."""
+    from rich.console import Console
+
+    from certify.bench.alone import bench_config
+    from certify.config.load import resolve, runnable
+    from certify.views.bench import bench_page
+
+    require_one_format(form, as_json)
+    if form == Format.JUNIT:
+        raise UsageError("bench passes and fails nothing. Use `verify --max-tax` for JUnit.")
+    resolved = runnable(resolve(*split_arguments(arguments)))
+    try:
+        result = bench_config(resolved.config, Console(stderr=True))
+    except UsageError as error:
+        raise UsageError(f"{error}{resolved.origins(str(error))}") from None
+    if as_json:
+        print_json(result.model_dump() | {"config": resolved.config.model_dump(mode="json")})
+    else:
+        print_formatted(bench_page(result, resolved.config.model), form, "bench")
