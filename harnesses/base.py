@@ -18,8 +18,9 @@ from harnesses.readout import Readout, tensor_digest
 from harnesses.recorder import Listener, Recorder
 from harnesses.reductions import ReductionWatch
 from harnesses.replacements import kernel_sources, load_kernels
+from harnesses.timing import Head
 
-ROUTERS = ("mlp.gate.weight", "router.layer.weight")
+ROUTERS = (".gate.weight", ".gate.e_score_correction_bias", "router.layer.weight")
 
 
 class TorchHarness(Harness):
@@ -75,6 +76,11 @@ class TorchHarness(Harness):
     def readout(self, job: Job) -> Readout:
         kernels = self.kernels if self.invariant else None
         return Readout(job.sampling, self.architecture.vocab_size, kernels)
+
+    def head(self, job: Job) -> Head:
+        """In place of `readout`, for a job that is timed."""
+        kernels = self.kernels if self.invariant else None
+        return Head(job, self.architecture.vocab_size, kernels, self.device)
 
     def facts(self) -> SideFacts:
         replaced = self.setup.side.kernels

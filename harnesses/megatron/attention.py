@@ -19,7 +19,7 @@ def use_attention(module: Any, kernels: Kernels) -> None:
 
 def self_attention(
     kernels: Kernels,
-    table: Tensor,
+    table: Tensor | None,
     module: Any,
     hidden: Tensor,
     attention_mask: Tensor | None = None,
@@ -36,9 +36,10 @@ def self_attention(
     else:
         positions = torch.arange(length * batch, device=q.device) // batch
         if packed_seq_params is not None:
-            offsets = _packed_offsets(packed_seq_params)
+            offsets = packed_offsets(packed_seq_params)
             positions -= offsets[torch.searchsorted(offsets, positions, right=True) - 1]
-    q, k = (kernels.rope(it.flatten(0, 1), positions, table).view(it.shape) for it in (q, k))
+    if table is not None:
+        q, k = (kernels.rope(it.flatten(0, 1), positions, table).view(it.shape) for it in (q, k))
     if context is None:
         output = module.core_attention(q, k, v, None, packed_seq_params=packed_seq_params)
     else:
@@ -61,7 +62,7 @@ def _uncached(
 ) -> Tensor:
     scale = module.get_softmax_scale(q)
     if packed_seq_params is not None:
-        offsets = _packed_offsets(packed_seq_params)
+        offsets = packed_offsets(packed_seq_params)
         batch = AttentionBatch(offsets, offsets.diff(), len(q), key_offsets=offsets)
         rows = (it.flatten(0, -3) for it in (q, k, v))
         return kernels.attention(*rows, batch, scale).view(len(q), 1, -1)
@@ -92,7 +93,7 @@ def _paged(
     return kernels.attention(q[:, 0], keys, values, batch, module.get_softmax_scale(q))[:, None]
 
 
-def _packed_offsets(packing: Any) -> Tensor:
+def packed_offsets(packing: Any) -> Tensor:
     """Padding after a sequence counts as more of it: causal attention keeps it harmless."""
     padded = packing.cu_seqlens_q_padded
     return (packing.cu_seqlens_q if padded is None else padded).int()

@@ -1,10 +1,11 @@
-"""Build one rank's `GPTModel` from Megatron's own layer specs. Its weights are not yet set."""
+"""Build one rank's model from Megatron's own layers. Its weights are not yet set."""
 
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
     enable_batch_invariant_mode,
@@ -12,6 +13,8 @@ from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
 
 from certify.protocol import Setup
 from harnesses.megatron.compat.layers import torch_norm
+from harnesses.megatron.hybrid import stack_spec
+from harnesses.models.hybrid import is_hybrid
 
 VOCABULARY_MULTIPLE = 128  # For each TP rank: Megatron's `make_vocab_size_divisible_by`.
 
@@ -25,26 +28,38 @@ def build_network(
         )
     # Nothing is random here, so the tracker that keeps no state serves training too.
     model_parallel_cuda_manual_seed(0, inference_rng_tracker=True)
-    multiple, rope = VOCABULARY_MULTIPLE * setup.config.row_slices, architecture.rope_parameters
-    network = GPTModel(
+    multiple = VOCABULARY_MULTIPLE * setup.config.row_slices
+    if is_hybrid(architecture):
+        kind, spec = HybridModel, stack_spec(architecture)
+        own = {"hybrid_layer_pattern": architecture.hybrid_override_pattern}
+    else:
+        kind, spec = GPTModel, _block_spec(setup, config, groups)
+        own = _rope_arguments(architecture.rope_parameters)
+    network = kind(
         config,
-        _block_spec(setup, config, groups),
+        spec,
         vocab_size=-(-architecture.vocab_size // multiple) * multiple,
         max_sequence_length=architecture.max_position_embeddings,
         pre_process=groups.pp.rank() == 0,
         post_process=groups.pp.rank() == groups.pp.size() - 1,
         share_embeddings_and_output_weights=architecture.tie_word_embeddings,
-        position_embedding_type="rope",
-        rotary_base=rope["rope_theta"],
-        rope_scaling=rope["rope_type"] == "llama3",
-        rope_scaling_factor=rope.get("factor", 1.0),
         pg_collection=groups,
+        **own,
     ).to(device, config.params_dtype)
     with torch.no_grad():  # No checkpoint fills the vocabulary's padding.
         for parameter in network.parameters():
             if getattr(parameter, "is_embedding_or_output_parameter", False):
                 parameter.zero_()
     return network
+
+
+def _rope_arguments(rope: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "position_embedding_type": "rope",
+        "rotary_base": rope["rope_theta"],
+        "rope_scaling": rope["rope_type"] == "llama3",
+        "rope_scaling_factor": rope.get("factor", 1.0),
+    }
 
 
 def _block_spec(setup: Setup, config: Any, groups: Any) -> Any:

@@ -43,7 +43,8 @@ class Mixture:
         y = self.kernels.combine(outputs)
         if shared:
             y = parallel.gather_from_sequence_parallel_region(y, False, tp)
-        return y[: hidden.shape[:2].numel()].view_as(hidden), None
+        y = y[: hidden.shape[:2].numel()].view_as(hidden)
+        return y + layer.shared_experts(hidden)[0] if layer.use_shared_expert else y, None
 
     def exchange(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor, fixed: bool) -> Tensor:
         """Send each slot to every rank that holds a part of its expert, and bring the output back.
@@ -73,7 +74,8 @@ class Mixture:
 
     def _compute(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
         weights = [stacked(expert_weights(layer.experts, linear)) for linear in LINEARS]
-        arguments: list[Any] = [x, ids, probs, *weights, "swiglu", layer.local_expert_indices[0]]
+        activation = "swiglu" if layer.config.gated_linear_unit else "squared_relu"
+        arguments: list[Any] = [x, ids, probs, *weights, activation, layer.local_expert_indices[0]]
         if self.slices > 1:
             arguments += [self.slices // self.groups.expt_tp.size(), gatherer(self.groups.expt_tp)]
         return self.kernels.experts(*arguments)

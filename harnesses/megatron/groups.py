@@ -12,12 +12,13 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from certify.protocol import Setup, UsageError
 from harnesses.distributed import PATIENCE
+from harnesses.models.architecture import expert_count
 
 
 def check_layout(setup: Setup, architecture: Any) -> None:
     layout, key = setup.side.layout, f"{setup.role}.layout"
     heads, kv_heads = architecture.num_attention_heads, architecture.num_key_value_heads
-    experts, width = getattr(architecture, "num_experts", 0), architecture.intermediate_size
+    experts, width = expert_count(architecture), architecture.intermediate_size
     if not experts and layout.ep * layout.etp > 1:
         raise UsageError(f"{setup.model.name} has no experts. Set {key}.ep and {key}.etp to 1.")
     if layout.sequence_parallel and layout.tp == 1:

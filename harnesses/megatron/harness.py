@@ -16,10 +16,12 @@ from certify.protocol import (
     Completion,
     Feature,
     Job,
+    Lap,
     Outcome,
     Progress,
     Setup,
     UsageError,
+    Work,
 )
 from harnesses import distributed
 from harnesses.base import TorchHarness
@@ -29,6 +31,7 @@ from harnesses.megatron.building import build_network
 from harnesses.megatron.compat import devices, engine, layers
 from harnesses.megatron.generation import Generation
 from harnesses.megatron.groups import check_layout, make_groups
+from harnesses.megatron.hybrid import state_config
 from harnesses.megatron.invariant import install
 from harnesses.megatron.passes import Passes
 from harnesses.megatron.placement import colocate
@@ -36,8 +39,10 @@ from harnesses.megatron.routing import Routers
 from harnesses.megatron.scoring import Scoring
 from harnesses.megatron.settings import resolve
 from harnesses.megatron.shape import check_model
+from harnesses.megatron.timing import time_generation, time_training
 from harnesses.megatron.training import Trainer
 from harnesses.megatron.weights import placements
+from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.precision.side import apply_recipe
 from harnesses.precision.storage import requantise
@@ -54,6 +59,7 @@ class MegatronHarness(TorchHarness):
         recipes=True,
         router_replay=True,
         updates=True,
+        timing=True,
     )
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
@@ -63,8 +69,14 @@ class MegatronHarness(TorchHarness):
         self.chosen = resolve(setup, self.architecture, self.device)
         self._sharing, self._model_settings = colocate(setup, self.architecture, self.device)
         self.settings = self.chosen.as_json()
-        block = self.settings.get("block_size_tokens", 1)
-        self.capabilities = replace(self.capabilities, features=self._features(), cache_block=block)
+        self.capabilities = replace(
+            self.capabilities,
+            features=self._features(),
+            cache_block=self.settings.get("block_size_tokens", 1),
+            most_requests=self.settings.get("max_requests"),
+            most_rows=self.settings.get("max_tokens"),
+            most_tokens=self.settings.get("max_sequence_length"),
+        )
         self._engine: Any = None
         if setup.side.stack == "stock" and not (layers.HAVE_TE and self.device.type == "cuda"):
             self.substitutions.append("Megatron's local layers stand in for Transformer Engine's")
@@ -77,7 +89,8 @@ class MegatronHarness(TorchHarness):
                 "arrivals": True,
                 "preemption": not settings.get("paused_buffer_size_gb"),
                 "chunked_prefill": settings["enable_chunked_prefill"],
-                "prefix_cache": settings["enable_prefix_caching"],
+                "prefix_cache": settings["enable_prefix_caching"]
+                and not is_hybrid(self.architecture),
                 "graphs": self.chosen.graphs,
             }
         else:
@@ -109,7 +122,7 @@ class MegatronHarness(TorchHarness):
             self.network = build_network(self.setup, self.architecture, config, groups, self.device)
         self._install_kernels()
         apply_recipe(self.setup, self.network)
-        self.routers = Routers(self.network, self.invariant)
+        self.routers = Routers(self.network, self.invariant, observed=not self.setup.timed)
         self.placed = placements(self.network, self.architecture)
         weights = Weights(self.setup.model)
         for name, placement in self.placed.items():
@@ -138,7 +151,8 @@ class MegatronHarness(TorchHarness):
 
     def _start_engine(self) -> Any:
         groups = self.network.pg_collection
-        config = self.chosen.build("inference", InferenceConfig, pg_collection=groups)
+        states = {"mamba_inference_state_config": state_config(self.network)}
+        config = self.chosen.build("inference", InferenceConfig, pg_collection=groups, **states)
         if self.chosen.graphs:
             self.routers.prepare_graphs(config.max_tokens)
             # Graphs hold the parameters' addresses, and the distributed optimizer moves them.
@@ -163,6 +177,16 @@ class MegatronHarness(TorchHarness):
             completions = self.optimization.step(self._scoring(passes), advantages, old)
         requantise(self.network)
         return passes.recorder.outcome(completions)
+
+    def time(self, job: Job) -> dict[Work, Lap]:
+        self.network.train(self.setup.role == "training")
+        if self.network.training:
+            with self._stand_ins(), torch.enable_grad():
+                return time_training(self.network, job, self.head(job), self._alignment)
+        with self._stand_ins(), InferenceMode.active(), torch.no_grad():
+            if self._engine is None:
+                self._engine = self._start_engine()
+            return time_generation(self._engine, job, self.head(job))
 
     def prepare_updates(self) -> None:
         config = self.setup.config
@@ -191,10 +215,13 @@ class MegatronHarness(TorchHarness):
 
     def _scoring(self, passes: Passes) -> Scoring:
         self.network.train()
+        return Scoring(self.network, passes, self._alignment, self.device)
+
+    @property
+    def _alignment(self) -> int:
         side = self.setup.side
         alignment = side.layout.tp if side.layout.sequence_parallel else 1
-        alignment *= NATIVE_ALIGNMENT if side.stack == "native" else 1
-        return Scoring(self.network, passes, alignment, self.device)
+        return alignment * (NATIVE_ALIGNMENT if side.stack == "native" else 1)
 
     @contextmanager
     def _running(self, job: Job) -> Iterator[Passes]:

@@ -1,4 +1,4 @@
-"""Install the invariant kernels into one Megatron `GPTModel`."""
+"""Install the invariant kernels into one Megatron `GPTModel` or `HybridModel`."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel as parallel
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from harnesses import mamba
 from harnesses.kernels import Kernels
 from harnesses.megatron.attention import self_attention, use_attention
 from harnesses.megatron.experts import Mixture, pack
 from harnesses.megatron.groups import gatherer
+from harnesses.megatron.hybrid import arithmetic_settings, mamba_forward
 from harnesses.models.architecture import check_invariant, rotary_table
+from harnesses.models.hybrid import is_hybrid
 
 # Settings of a `TransformerConfig` that change the arithmetic, and the value that we cover.
 COVERED = {
@@ -53,7 +57,7 @@ COVERED = {
 def make_invariant(
     model: Any, architecture: Any, slices: int | None = None, expert_slices: int | None = None
 ) -> None:
-    """Make a `GPTModel`'s logits independent of batching, packing, caching, EP and PP.
+    """Make a model's logits independent of batching, packing, caching, EP and PP.
 
     Call it on each rank, once the model is on its device. It changes this model alone, in place,
     and keeps its parameters and their names. `architecture` is the model's Transformers config.
@@ -72,38 +76,56 @@ def install(
     """Return the operators that every forward pass will now call on this rank."""
     check_invariant(architecture)
     config, groups = model.config, model.pg_collection
-    for name, value in COVERED.items():
+    hybrid = is_hybrid(architecture)
+    for name, value in (COVERED | (arithmetic_settings(architecture) if hybrid else {})).items():
         if (found := getattr(config, name)) != value:
             raise ValueError(f"The invariant stack does not cover {name}={found}. Use {value}.")
     if slices % groups.tp.size() or expert_slices % groups.expt_tp.size():
         raise ValueError("slices must be a multiple of TP, and expert_slices of expert TP.")
     forwards = Forwards(kernels, config, groups.tp, slices)
     mixture = Mixture(kernels, groups, expert_slices)
-    table = rotary_table(architecture, next(model.parameters()).device)
-    operators = {"attention", "linear", "rms_norm", "rope", "row_parallel_linear"}
+    table = None if hybrid else rotary_table(architecture, next(model.parameters()).device)
+    operators = {"linear", "rms_norm", "row_parallel_linear"}
 
     def replace(module: Any, forward: Any) -> None:
         module.forward = partial(forward, module)
 
-    norms = [model.decoder.final_layernorm]
+    def replace_mlp(mlp: Any) -> None:
+        replace(mlp, forwards.mlp)
+        replace(mlp.linear_fc1, forwards.column_linear)
+        replace(mlp.linear_fc2, forwards.row_linear)
+        operators.add("swiglu" if config.gated_linear_unit else "squared_relu")
+
+    norms = [getattr(model.decoder, "final_norm" if hybrid else "final_layernorm", None)]
+    # A hybrid's layer is a Mamba layer, or half of a GPT's.
     for layer in model.decoder.layers:
+        if hasattr(layer, "mixer"):
+            norms.append(layer.norm)
+            replace(layer.mixer, partial(mamba_forward, kernels, architecture))
+            replace(layer.mixer.in_proj, forwards.column_linear)
+            replace(layer.mixer.out_proj, forwards.row_linear)
+            operators.update(mamba.OPERATORS)
+            continue
         attention, mlp = layer.self_attention, layer.mlp
         norms += [layer.input_layernorm, layer.pre_mlp_layernorm]
-        norms += [attention.q_layernorm, attention.k_layernorm]
-        use_attention(attention, kernels)
-        replace(attention, partial(self_attention, kernels, table))
-        replace(attention.linear_qkv, forwards.column_linear)
-        replace(attention.linear_proj, forwards.row_linear)
+        if not isinstance(attention, IdentityOp):
+            norms += [attention.q_layernorm, attention.k_layernorm]
+            use_attention(attention, kernels)
+            replace(attention, partial(self_attention, kernels, table))
+            replace(attention.linear_qkv, forwards.column_linear)
+            replace(attention.linear_proj, forwards.row_linear)
+            operators |= {"attention"} if hybrid else {"attention", "rope"}
         if layer.is_moe_layer:
             pack(mlp.experts)
             replace(mlp, mixture.forward)
             replace(mlp.router, forwards.router)
             operators |= {"route", "experts", "combine"}
-        else:
-            replace(mlp, forwards.mlp)
-            replace(mlp.linear_fc1, forwards.column_linear)
-            replace(mlp.linear_fc2, forwards.row_linear)
-            operators.add("swiglu")
+            if hybrid:
+                replace_mlp(mlp.shared_experts)
+                # Casting the model rounds this buffer, and Megatron's router widens it again.
+                mlp.router.expert_bias.data = mlp.router.expert_bias.data.float()
+        elif not isinstance(mlp, IdentityOp):
+            replace_mlp(mlp)
     for norm in norms:
         if hasattr(norm, "weight"):
             replace(norm, forwards.rms_norm)
@@ -160,14 +182,21 @@ class Forwards:
 
     def mlp(self, module: Any, x: Tensor, **unused: Any) -> tuple[Tensor, None]:
         both = module.linear_fc1(x)[0]
-        activated = self.kernels.swiglu(*_rows(both).chunk(2, -1))
+        if self.config.gated_linear_unit:
+            activated = self.kernels.swiglu(*_rows(both).chunk(2, -1))
+        else:
+            activated = self.kernels.squared_relu(_rows(both))
         return module.linear_fc2(activated.unflatten(0, both.shape[:-1]))
 
     def router(self, module: Any, x: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if self.config.moe_router_dtype == "fp64" else torch.float32
         normalize = not self.config.moe_router_pre_softmax
         forced = () if ids is None else (ids,)
-        return self.kernels.route(_rows(x), module.weight, module.topk, normalize, dtype, *forced)
+        route = self.kernels.route
+        if self.config.moe_router_enable_expert_bias:
+            scale = self.config.moe_router_topk_scaling_factor
+            route = partial(route, sigmoid_bias=module.expert_bias, scale=scale)
+        return route(_rows(x), module.weight, module.topk, normalize, dtype, *forced)
 
     def _normalized(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.kernels.rms_norm(_rows(x), weight, self.config.layernorm_epsilon).view(x.shape)

@@ -16,7 +16,7 @@ from harnesses.recorder import Recorder, RowKeys
 class Routers:
     """One for each model. A CUDA graph runs no hook, so it copies its choices to fixed memory."""
 
-    def __init__(self, network: Any, invariant: bool) -> None:
+    def __init__(self, network: Any, invariant: bool, observed: bool = True) -> None:
         self.network, self.invariant = network, invariant
         self._recorder: Recorder | None = None
         self._keys: RowKeys
@@ -24,7 +24,7 @@ class Routers:
         self._routers = {
             layer.layer_number - 1: layer.mlp.router
             for layer in network.decoder.layers
-            if layer.is_moe_layer
+            if observed and getattr(layer, "is_moe_layer", False)
         }
         for layer, router in self._routers.items():
             router.register_forward_hook(partial(self._routed, layer), with_kwargs=True)

@@ -14,6 +14,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from certify.protocol import Setup, UsageError
 from harnesses.megatron.compat import layers
 from harnesses.megatron.shape import fixed_settings
+from harnesses.models import hybrid
 from harnesses.models.architecture import head_size
 
 SECTIONS = {
@@ -154,17 +155,28 @@ def _inference_defaults(setup: Setup, architecture: Any, fixed: dict[str, Any]) 
     # FlashAttention 2 reads pages of 256 tokens only.
     block = 32 if side.stack == "invariant" or "attention" in side.kernels else 256
     tokens = max(context + 2 * block, MAX_REQUESTS * max(block, 64))
+    if setup.timed:
+        tokens = max(context, setup.config.bench.cache_tokens(block)) + 2 * block
     kv_heads = max(1, architecture.num_key_value_heads // side.layout.tp)
     stage = -(-architecture.num_hidden_layers // side.layout.pp)
+    unit, state_bytes = 64 * side.layout.tp, 0
+    requests = MAX_REQUESTS // unit * unit
+    if is_hybrid := hybrid.is_hybrid(architecture):
+        requests = -(-hybrid.most_requests(setup.config.suite) // unit) * unit
+        asked, pattern = side.options.get("max_requests"), architecture.hybrid_override_pattern
+        slots = (asked if isinstance(asked, int) else requests) + 1  # One serves idle passes.
+        each = pattern.count(hybrid.MAMBA) * hybrid.state_bytes(architecture, side.layout.tp)
+        state_bytes = slots * each
+        stage = pattern.count(hybrid.ATTENTION)
     token_bytes = 2 * stage * kv_heads * head_size(architecture) * fixed["params_dtype"].itemsize
     return {
         "block_size_tokens": block,
-        "buffer_size_gb": tokens * token_bytes / 2**30,
-        "max_requests": MAX_REQUESTS // (64 * side.layout.tp) * 64 * side.layout.tp,
-        "max_tokens": 8192 // (64 * side.layout.tp) * 64 * side.layout.tp,
+        "buffer_size_gb": (tokens * token_bytes + state_bytes) / 2**30,
+        "max_requests": requests,
+        "max_tokens": 8192 // unit * unit,
         "max_sequence_length": context,
         "enable_chunked_prefill": True,
-        "enable_prefix_caching": True,
+        "enable_prefix_caching": not is_hybrid,
         "async_sched_mode": "legacy",
         "gc_mode": "default",
     }

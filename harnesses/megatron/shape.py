@@ -6,9 +6,11 @@ import torch
 
 from certify.protocol import Setup, UsageError
 from harnesses import platform
+from harnesses.megatron.hybrid import check_hybrid, shape_settings
 from harnesses.models.architecture import check_invariant, head_size
+from harnesses.models.hybrid import MODEL_TYPE, is_hybrid
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", MODEL_TYPE)
 # Megatron's Llama 3 scaling has these built in.
 LLAMA3_ROPE = {
     "low_freq_factor": 1,
@@ -18,6 +20,9 @@ LLAMA3_ROPE = {
 
 
 def check_model(setup: Setup, architecture: Any) -> None:
+    if is_hybrid(architecture):
+        check_hybrid(setup, architecture)
+        return
     kind, rope = architecture.model_type, architecture.rope_parameters
     if kind not in MODEL_TYPES:
         raise UsageError(
@@ -57,7 +62,6 @@ def fixed_settings(setup: Setup, architecture: Any, device: torch.device) -> dic
         "num_query_groups": architecture.num_key_value_heads,
         "kv_channels": head_size(architecture),
         "normalization": "RMSNorm",
-        "layernorm_epsilon": architecture.rms_norm_eps,
         "qk_layernorm": architecture.model_type.startswith("qwen3"),
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
@@ -77,6 +81,9 @@ def fixed_settings(setup: Setup, architecture: Any, device: torch.device) -> dic
         "expert_tensor_parallel_size": layout.etp,
         "sequence_parallel": layout.sequence_parallel,
     }
+    if is_hybrid(architecture):
+        return settings | shape_settings(architecture, precision.router)
+    settings["layernorm_epsilon"] = architecture.rms_norm_eps
     if architecture.model_type != "qwen3_moe":
         return settings | {"moe_token_dispatcher_type": "alltoall"}
     sparse = [

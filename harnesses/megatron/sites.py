@@ -18,5 +18,11 @@ LAYER = {
     "mlp.router": Site(outputs=("route",)),
     # Its dispatcher keeps state for the pass in progress.
     "mlp": Site(outputs=("moe",), rerun=False),
+    # What only a hybrid has.
+    "mlp.shared_experts.linear_fc1": Site(outputs=("up",)),
+    "mlp.shared_experts.linear_fc2": Site(("activation",), ("down",)),
+    "norm": Site(("input",), ("norm",), needs="weight"),
+    "mixer.in_proj": Site(outputs=("projected",)),
+    "mixer.out_proj": Site(("gated_norm",), ("o",)),
 }
-HEAD = {"final_layernorm": Site(("input",), ("final_norm",))}
+HEAD = dict.fromkeys(("final_layernorm", "final_norm"), Site(("input",), ("final_norm",)))

@@ -11,7 +11,10 @@ from torch import Tensor
 from harnesses.megatron.compat.layers import expert_weights, norm_weight
 from harnesses.megatron.groups import gather
 from harnesses.models.architecture import head_size
+from harnesses.models.hybrid import is_hybrid
 from harnesses.precision import storage
+
+HYBRID_NAMES = "backbone", "embeddings", "norm_f"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,20 @@ class Placement:
         return _indices(*pattern, first, size, self.parameter.device)
 
 
+@dataclass(frozen=True)
+class Sectioned(Placement):
+    """A tensor of sections end to end, of which each rank has its share of every one."""
+
+    sections: tuple[int, ...]  # Their sizes on one rank.
+
+    def _indices(self, first: int, size: int) -> tuple[Tensor, Tensor]:
+        entries = torch.arange(self.length, device=self.parameter.device)
+        shares = entries.view(-1, self.run).split(self.sections, 1)
+        places = torch.cat([share.flatten() for share in shares]) - first
+        inside = (places >= 0) & (places < size)
+        return entries[inside], places[inside]
+
+
 @cache
 def _indices(
     length: int, start: int, run: int, period: int, first: int, size: int, device: torch.device
@@ -69,15 +86,17 @@ def _indices(
 
 def placements(network: Any, architecture: Any) -> dict[str, Placement]:
     groups, vocabulary = network.pg_collection, architecture.vocab_size
-    found = {}
+    found, hybrid = {}, is_hybrid(architecture)
+    root, table, norm = HYBRID_NAMES if hybrid else ("model", "embed_tokens", "norm")
     if network.pre_process:
         embeddings = network.embedding.word_embeddings.weight
-        found["model.embed_tokens.weight"] = _plain(embeddings, groups.tp, 0, vocabulary)
+        found[f"{root}.{table}.weight"] = _plain(embeddings, groups.tp, 0, vocabulary)
     for layer in network.decoder.layers:
-        for name, placement in _layer(layer, groups, architecture):
-            found[f"model.layers.{layer.layer_number - 1}.{name}"] = placement
+        for name, placement in (_hybrid_layer if hybrid else _layer)(layer, groups, architecture):
+            found[f"{root}.layers.{layer.layer_number - 1}.{name}"] = placement
     if network.post_process:
-        found["model.norm.weight"] = _plain(network.decoder.final_layernorm.weight)
+        last = network.decoder.final_norm if hybrid else network.decoder.final_layernorm
+        found[f"{root}.{norm}.weight"] = _plain(last.weight)
         # With tied embeddings, a pipeline's last stage has a copy of them.
         if (head := network.output_layer.weight) is not None:
             name = "model.embed_tokens" if architecture.tie_word_embeddings else "lm_head"
@@ -90,9 +109,49 @@ def placements(network: Any, architecture: Any) -> dict[str, Placement]:
 
 
 def _layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
-    attention, mlp = layer.self_attention, layer.mlp
+    norm = norm_weight(layer.input_layernorm, layer.self_attention.linear_qkv)
+    yield "input_layernorm.weight", _plain(norm)
+    yield from _attention("self_attn", layer, groups, architecture)
+    norm = norm_weight(layer.pre_mlp_layernorm, getattr(layer.mlp, "linear_fc1", None))
+    yield "post_attention_layernorm.weight", _plain(norm)
+    yield from _feed_forward("mlp", layer, groups)
+
+
+def _hybrid_layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
+    if hasattr(layer, "mixer"):
+        yield "norm.weight", _plain(layer.norm.weight)
+        yield from _mamba(layer.mixer, groups.tp)
+    elif hasattr(layer.self_attention, "linear_qkv"):
+        yield "norm.weight", _plain(layer.input_layernorm.weight)
+        yield from _attention("mixer", layer, groups, architecture)
+    else:
+        yield "norm.weight", _plain(layer.pre_mlp_layernorm.weight)
+        yield from _feed_forward("mixer", layer, groups)
+        if layer.is_moe_layer:
+            yield "mixer.gate.e_score_correction_bias", _plain(layer.mlp.router.expert_bias)
+            shared = layer.mlp.shared_experts
+            weights = shared.linear_fc1.weight, shared.linear_fc2.weight
+            yield from _mlp("mixer.shared_experts", *weights, groups.tp)
+
+
+def _mamba(mixer: Any, group: Any) -> Iterator[tuple[str, Placement]]:
+    for name, fused in {
+        "in_proj.weight": mixer.in_proj.weight,
+        "conv1d.weight": mixer.conv1d_weight,
+        "conv1d.bias": mixer.conv1d_bias,
+    }.items():
+        pattern = len(fused) * group.size(), 0, len(fused), len(fused)
+        yield f"mixer.{name}", Sectioned(fused, group, 0, *pattern, tuple(fused.partition_sizes))
+    for name in "A_log", "D", "dt_bias", "norm.weight":
+        yield f"mixer.{name}", _plain(mixer.get_parameter(name), group)
+    yield "mixer.out_proj.weight", _plain(mixer.out_proj.weight, group, 1)
+
+
+def _attention(
+    path: str, layer: Any, groups: Any, architecture: Any
+) -> Iterator[tuple[str, Placement]]:
+    attention = layer.self_attention
     qkv = attention.linear_qkv
-    yield "input_layernorm.weight", _plain(norm_weight(layer.input_layernorm, qkv))
     # Each key head comes after its query heads, and before its value head.
     size, kv_heads = head_size(architecture), architecture.num_key_value_heads
     queries = size * architecture.num_attention_heads // kv_heads
@@ -104,31 +163,34 @@ def _layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Pl
         ):
             pattern = run * kv_heads, start, run, queries + 2 * size
             yield (
-                f"self_attn.{name}_proj.{kind}",
+                f"{path}.{name}_proj.{kind}",
                 Placement(getattr(qkv, kind), groups.tp, 0, *pattern),
             )
-    yield "self_attn.o_proj.weight", _plain(attention.linear_proj.weight, groups.tp, 1)
+    yield f"{path}.o_proj.weight", _plain(attention.linear_proj.weight, groups.tp, 1)
     if layer.config.qk_layernorm:
-        yield "self_attn.q_norm.weight", _plain(attention.q_layernorm.weight)
-        yield "self_attn.k_norm.weight", _plain(attention.k_layernorm.weight)
-    norm = norm_weight(layer.pre_mlp_layernorm, getattr(mlp, "linear_fc1", None))
-    yield "post_attention_layernorm.weight", _plain(norm)
+        yield f"{path}.q_norm.weight", _plain(attention.q_layernorm.weight)
+        yield f"{path}.k_norm.weight", _plain(attention.k_layernorm.weight)
+
+
+def _feed_forward(path: str, layer: Any, groups: Any) -> Iterator[tuple[str, Placement]]:
+    mlp = layer.mlp
     if not layer.is_moe_layer:
-        yield from _mlp("mlp", mlp.linear_fc1.weight, mlp.linear_fc2.weight, groups.tp)
+        yield from _mlp(path, mlp.linear_fc1.weight, mlp.linear_fc2.weight, groups.tp)
         return
-    yield "mlp.gate.weight", _plain(mlp.router.weight)
+    yield f"{path}.gate.weight", _plain(mlp.router.weight)
     firsts, seconds = (expert_weights(mlp.experts, name) for name in ("linear_fc1", "linear_fc2"))
     for expert, first, second in zip(mlp.local_expert_indices, firsts, seconds, strict=True):
-        yield from _mlp(f"mlp.experts.{expert}", first, second, groups.expt_tp)
+        yield from _mlp(f"{path}.experts.{expert}", first, second, groups.expt_tp)
 
 
 def _mlp(path: str, first: Tensor, second: Tensor, group: Any) -> Iterator[tuple[str, Placement]]:
-    """Each rank has its part of the gate, and then its part of the up projection."""
-    run = len(first) // 2
-    for name, start in ("gate_proj", 0), ("up_proj", run):
+    """Each rank has its part of the gate, if there is one, and then of the up projection."""
+    run = second.shape[1]
+    names = ["up_proj"] if len(first) == run else ["gate_proj", "up_proj"]
+    for index, name in enumerate(names):
         yield (
             f"{path}.{name}.weight",
-            Placement(first, group, 0, run * group.size(), start, run, 2 * run),
+            Placement(first, group, 0, run * group.size(), index * run, run, len(first)),
         )
     yield f"{path}.down_proj.weight", _plain(second, group, 1)
 

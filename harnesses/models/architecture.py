@@ -1,6 +1,6 @@
 """Read a model's config.json the way Transformers does, and refuse what we do not cover."""
 
-import copy
+import json
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from certify.protocol import Model, UsageError
 from harnesses.kernels import rope_table
+from harnesses.models import hybrid
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", hybrid.MODEL_TYPE)
 # The other kinds change their frequencies with the longest sequence in the batch.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
 
@@ -24,15 +25,32 @@ def read_architecture(model: Model) -> Any:
             f"Use one of {', '.join(MODEL_TYPES)}."
         )
     try:
-        return AutoConfig.for_model(**copy.deepcopy(model.config))
+        config = AutoConfig.for_model(**json.loads(json.dumps(model.config), object_hook=_floats))
     except Exception as error:  # Its validators raise errors with no common base.
         raise UsageError(f"The config.json of {model.name} is not valid: {error}") from None
+    if hybrid.is_hybrid(config):
+        hybrid.check_layers(model.name, config)
+    return config
+
+
+def _floats(entry: dict[str, Any]) -> Any:
+    """Transformers saves an infinity as {"__float__": "Infinity"}."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def check_invariant(config: Any) -> None:
     """Raise `UsageError` if the model needs arithmetic that the invariant kernels lack."""
+    gaps = hybrid.gaps(config) if hybrid.is_hybrid(config) else _gaps(config)
+    if missing := [gap for gap, present in gaps.items() if present]:
+        raise UsageError(
+            f"The model uses {' and '.join(missing)}, which the invariant stack does not cover. "
+            "Use another model or stack."
+        )
+
+
+def _gaps(config: Any) -> dict[str, Any]:
     rope = config.rope_parameters
-    gaps = {
+    return {
         f"model_type {config.model_type!r}": config.model_type not in MODEL_TYPES,
         f"the activation {config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
         "sliding-window attention": getattr(config, "use_sliding_window", False),
@@ -40,11 +58,13 @@ def check_invariant(config: Any) -> None:
         f"RoPE of type {rope['rope_type']!r}": rope["rope_type"] not in STATIC_ROPE,
         "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
     }
-    if missing := [gap for gap, present in gaps.items() if present]:
-        raise UsageError(
-            f"The model uses {' and '.join(missing)}, which the invariant stack does not cover. "
-            "Use another model or stack."
-        )
+
+
+def expert_count(config: Any) -> int:
+    """The routed experts of a layer that has any. A hybrid's config counts some in any case."""
+    if hybrid.is_hybrid(config):
+        return config.n_routed_experts if hybrid.MOE in config.hybrid_override_pattern else 0
+    return getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
 
 
 def head_size(config: Any) -> int:

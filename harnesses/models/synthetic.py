@@ -13,6 +13,9 @@ import torch
 
 CHUNK = 1 << 24
 LOGIT_SPREAD = 2.0
+# By the end of the name. The heads of a Mamba layer remember from a few tokens to a few hundred,
+# and a router's bias overturns some of its choices but not most.
+HYBRID_MOMENTS = {"A_log": (0.0, 1.0), "dt_bias": (-2.5, 0.8), "e_score_correction_bias": (0, 0.02)}
 
 
 def synthetic_tensor(
@@ -43,9 +46,11 @@ def synthetic_tensor(
 def _moments(name: str, shape: Sequence[int]) -> tuple[float, float]:
     """The mean and standard deviation that keep tokens distinct and routing spread."""
     unit = shape[-1] ** -0.5
-    if name in ("model.embed_tokens.weight", "lm_head.weight"):
+    if moments := HYBRID_MOMENTS.get(name.rpartition(".")[2]):
+        return moments
+    if name in ("model.embed_tokens.weight", "backbone.embeddings.weight", "lm_head.weight"):
         return 0.0, 1.0
-    if name == "model.norm.weight":
+    if name in ("model.norm.weight", "backbone.norm_f.weight"):
         # Random signs, or tied embeddings would predict each token's own input.
         return 0.0, LOGIT_SPREAD * unit
     if name.endswith("bias"):
@@ -54,5 +59,8 @@ def _moments(name: str, shape: Sequence[int]) -> tuple[float, float]:
         return 1.0, 0.1
     if layer := re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.o_proj\.weight", name):
         # Random attention averages its context: undamped, deep layers see one token everywhere.
+        return 0.0, 0.7 * unit / math.sqrt(int(layer[1]) + 1)
+    if layer := re.fullmatch(r"backbone\.layers\.(\d+)\..*\.(o|out|down)_proj\.weight", name):
+        # Squared ReLU doubles relative errors, so undamped, a deep hybrid would be chaotic.
         return 0.0, 0.7 * unit / math.sqrt(int(layer[1]) + 1)
     return 0.0, unit

@@ -29,6 +29,8 @@ class Weights:
             name = "model.embed_tokens.weight"
         if self.model.synthetic_seed is not None:
             return synthetic_tensor(self.model.synthetic_seed, name, shape, device)
+        if not self.stores(name) and self.stores(renamed := name.replace("backbone.", "model.")):
+            name = renamed  # A hybrid that was saved under Transformers' names.
         if not self.stores(name):
             raise UsageError(f"{self.model.name} has no tensor {name}. Is it complete?")
         tensor = self._files[name].get_tensor(name)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from certify.protocol import Job, Launch, Outcome
+from harnesses import mamba
 from harnesses.base import TorchHarness
 from harnesses.kernels import Kernels
 from harnesses.readout import row_digests
@@ -78,6 +79,10 @@ class Capture(Tracer):
 
     def called(self, kernels: Kernels, operator: str, args: Any, kwargs: Any, result: Any) -> None:
         if not self.near or operator != self.focus.operator:
+            return
+        if (
+            operator in mamba.OPERATORS
+        ):  # Its state has moved on, and its rows are in another order.
             return
         call = Call.bind(operator, args, kwargs)
         self.call = call, kernels, result

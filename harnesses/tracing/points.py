@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from harnesses.models.architecture import head_size
+from harnesses.models.architecture import expert_count, head_size
+from harnesses.models.hybrid import is_hybrid
+from harnesses.tracing.hybrid import layer_steps
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Point:
 class Site:
     """The points that a module's arguments and results are, in order.
 
-    "qkv", "grouped_qkv" and "gate_up" are fused results, and "route" is all of a router's. The
-    inputs count only in a call with just that many tensors.
+    "qkv", "grouped_qkv", "gate_up" and Mamba's "projected" are fused results, and "route" is all of
+    a router's. The inputs count only in a call with just that many tensors.
     """
 
     inputs: tuple[str | None, ...] = ()
@@ -48,6 +50,11 @@ def model_points(config: Any) -> list[Point]:
         add("input", "residual" if layer else "embedding", stream)
         if layer == config.num_hidden_layers:
             break
+        if is_hybrid(config):
+            for step in layer_steps(config, layer):
+                add(*step)
+            stream = f"input {points[-1].name}"
+            continue
         add("attention_norm", "rms_norm", "input")
         for name, columns in ("q", queries), ("k", keys), ("v", keys):
             add(name, "linear", "attention_norm", columns)
@@ -90,5 +97,4 @@ def has_experts(config: Any, layer: int) -> bool:
 
 def expert_shape(config: Any) -> tuple[int, int]:
     """The number of experts, and the inner size of each."""
-    count = getattr(config, "num_experts", None) or config.num_local_experts
-    return count, getattr(config, "moe_intermediate_size", config.intermediate_size)
+    return expert_count(config), getattr(config, "moe_intermediate_size", config.intermediate_size)

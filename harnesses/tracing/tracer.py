@@ -16,12 +16,15 @@ from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import head_size
+from harnesses.models.hybrid import is_hybrid
 from harnesses.recorder import RowKeys
+from harnesses.tracing import hybrid
 from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import by_expert, hash_routing, hash_rows, tensors
 from harnesses.tracing.points import Site, expert_shape, model_points
 
 IN_LAYER = re.compile(r"(.*\blayers\.(\d+))\.(.+)")
+ACTIVATIONS = "swiglu", "squared_relu"
 # Each is a completion's own field, so no row of logits is kept.
 RESULTS = {"logits": "digests", "logprobs": "logprobs", "processed": "processed"}
 
@@ -146,9 +149,15 @@ class Tracer:
         if operator == "rope" and self.rotated < 2:
             self.record(("q_rope", "k_rope")[self.rotated], result.detach(), block)
             self.rotated += 1
+        elif name := hybrid.MAMBA_RESULTS.get(operator):
+            assert self.harness.recorder is not None
+            batch = Call.bind(operator, args, kwargs).arguments["batch"]
+            rows = hybrid.in_pass_order(result.detach(), batch, self.harness.recorder.keys)
+            for part, columns in self._unfuse(name, rows).items():
+                self.record(part, columns, block)
         elif operator == "route":
             self._record_routing(tensors(result), self.path)
-        elif self.experts is not None and operator in ("grouped_linear", "swiglu", "experts"):
+        elif self.experts is not None and operator in ("grouped_linear", *ACTIVATIONS, "experts"):
             self._record_slots(self.experts, operator, result.detach(), f"{block}.experts")
             if operator == "experts":
                 self.experts = None
@@ -209,10 +218,10 @@ class Tracer:
         if operator != "experts":
             owners = ids.flatten().masked_fill(ids.flatten() < 0, count)
             slots = owners.argsort(stable=True).argsort()
-        name = "expert_activation" if operator == "swiglu" else "expert_down"
+        name = "expert_activation" if operator in ACTIVATIONS else "expert_down"
         if operator == "grouped_linear" and not self.activated:
             name = "expert_up"
-        self.activated |= operator == "swiglu"
+        self.activated |= operator in ACTIVATIONS
         slots, rows = slots.view(ids.shape)[index], result.flatten(0, -2)
         hashes = by_expert(hash_rows(rows[slots.flatten()]).view(slots.shape), ids[index], count)
         number = self.numbers[self.layer, name]
@@ -221,6 +230,8 @@ class Tracer:
 
     def _unfuse(self, name: str, value: Tensor) -> dict[str, Tensor]:
         config, size = self.config, head_size(self.config)
+        if is_hybrid(config) and (parts := hybrid.unfuse(config, name, value)):
+            return parts
         if name == "gate_up":
             return dict(zip(("gate", "up"), value.chunk(2, -1), strict=True))
         if name == "qkv":

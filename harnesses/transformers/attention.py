@@ -29,7 +29,7 @@ def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
     rows, new = given.shape[:2]
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     cache = compat.cache_of(inputs)
-    cached = cache.get_seq_length() if cache is not None else 0
+    cached = int(cache.get_seq_length()) if cache is not None else 0
     may_be_packed = mask is None and positions is not None and not cached
     if mask is None:
         mask = torch.ones(rows, cached + new, device=given.device)
@@ -68,10 +68,26 @@ def invariant_attention(
     """Take [batch, heads, length, size], and return [batch, length, heads, size]."""
     if key.shape[2] != unpadding.key_columns:
         raise ValueError("invariant attention needs a cache that grows, such as DynamicCache")
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     queries, keys = unpadding.queries, unpadding.keys
-    output = query.new_zeros(query.shape)
-    output[queries] = unpadding.kernels.attention(
-        query[queries], key[keys], value[keys], unpadding.batch, scaling
+    attended = unpadding.kernels.attention(
+        *_gather(queries, query), *_gather(keys, key, value), unpadding.batch, scaling
     )
-    return output, None
+    rows, heads, length, size = query.shape
+    if len(attended) < rows * length:
+        output = attended.new_zeros(rows * length, heads, size)
+        attended = output.index_copy(0, queries[0] * length + queries[1], attended)
+    return attended.unflatten(0, (rows, length)), None
+
+
+def _gather(places: Places, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The real tokens of each, as [tokens, heads, size].
+
+    Selecting whole vectors is several times faster on a CPU than indexing by rows and columns.
+    """
+    _, heads, length, size = tensors[0].shape
+    firsts = places[0] * (heads * length) + places[1]
+    index = firsts[:, None] + torch.arange(0, heads * length, length, device=firsts.device)
+    return [
+        tensor.reshape(-1, size).index_select(0, index.flatten()).view(-1, heads, size)
+        for tensor in tensors
+    ]

@@ -7,7 +7,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, DynamicLayer
 
-# One sequence's keys and values, layer after layer, each [tokens, heads, size]. It may be empty.
+from harnesses.transformers import compat
+
+# One sequence's keys and values, layer after layer, each [tokens, heads, size], and then the two
+# states of each Mamba layer. It may be empty.
 Keys = list[torch.Tensor]
 PREFIX_TOKENS = 8192
 
@@ -25,22 +28,38 @@ class BatchCache:
         lengths = torch.tensor([len(keys[0]) if keys else 0 for keys in rows])
         self.mask = (torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]).long()
         self.mask = self.mask.to(network.device)
-        empty = [tensor[:0] for tensor in next(filter(None, rows), [])]
-        tensors = [
-            pad_sequence(list(column), batch_first=True, padding_side="left").transpose(1, 2)
+        kinds = getattr(network.config, "layer_types", None) or [""] * len(self.cache.layers)
+        self.attending = [i for i, it in enumerate(self.cache.layers) if type(it) is DynamicLayer]
+        self.recurrent = [i for i, kind in enumerate(kinds) if kind == "linear_attention"]
+        if any(rows):
+            self._restore(rows)
+
+    def _restore(self, rows: Sequence[Keys]) -> None:
+        """Padding on the left makes an empty row's keys and its states zeros."""
+        empty = [tensor[:0] for tensor in next(filter(None, rows))]
+        tensors = (
+            pad_sequence(list(column), batch_first=True, padding_side="left")
             for column in zip(*(keys or empty for keys in rows), strict=True)
-        ]
-        for layer, (key, value) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-            self.cache.update(key, value, layer)
+        )
+        for layer in self.attending:
+            self.cache.update(next(tensors).transpose(1, 2), next(tensors).transpose(1, 2), layer)
+        for layer in self.recurrent:
+            compat.set_mamba_states(self.cache.layers[layer], next(tensors), next(tensors))
+            compat.count_mamba_columns(self.cache.layers[layer], self.mask.shape[1])
 
     def row(self, index: int) -> Keys:
         columns = self.mask[index].nonzero()[:, 0]
-        tensors = (tensor for layer in self.cache.layers for tensor in (layer.keys, layer.values))
-        return [tensor[index].transpose(0, 1).index_select(0, columns) for tensor in tensors]
+        layers = self.cache.layers
+        tensors = (it for i in self.attending for it in (layers[i].keys, layers[i].values))
+        keys = [tensor[index].transpose(0, 1).index_select(0, columns) for tensor in tensors]
+        return keys + [it[index] for i in self.recurrent for it in compat.mamba_states(layers[i])]
 
     def keep(self, rows: Sequence[int]) -> None:
         indices = torch.tensor(rows, device=self.mask.device)
-        self.cache.reorder_cache(indices)
+        if rows[-1] == len(rows) - 1 and len(self.attending) == len(self.cache.layers):
+            self.cache.batch_select_indices(slice(len(rows)))  # The first rows need no copy.
+        else:
+            self.cache.reorder_cache(indices)
         self.mask = self.mask[indices]
 
 

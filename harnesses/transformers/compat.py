@@ -1,9 +1,10 @@
 """Everything that we rely on inside Transformers, each checked before it is used."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -11,14 +12,18 @@ import transformers
 from packaging.version import Version
 
 from certify.protocol import UsageError
+from harnesses.models.hybrid import is_hybrid
 
 OLDEST = "5.17"
 ATTENTION = "certify_invariant"
-ROW_PARALLEL = ("o_proj", "down_proj")
+ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
 # The end of a module's class name, and the attributes that our forward pass for it reads.
 MODULE_KINDS = {
     "RMSNorm": ("weight", "variance_epsilon"),
     "RotaryEmbedding": (),
+    "Mamba2Mixer": ("in_proj", "conv1d", "A_log", "D", "dt_bias", "norm", "out_proj", "layer_idx"),
+    "NemotronHMLP": ("up_proj", "down_proj"),
+    "NemotronHExperts": ("up_proj", "down_proj"),
     "MLP": ("gate_proj", "up_proj", "down_proj"),
     "TopKRouter": ("weight", "top_k"),
     "Experts": ("gate_up_proj", "down_proj"),
@@ -29,6 +34,8 @@ GRANITE_NAMES = {
     "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
 }
+# The tensors that a hybrid's checkpoints keep under `backbone`, where Transformers has `model`.
+BACKBONE = re.compile(r"^model(?=\.(embeddings|norm_f|layers\.\d+\.(norm|mixer))\.)")
 
 
 def check_version() -> None:
@@ -40,7 +47,7 @@ def module_kind(module: torch.nn.Module) -> str | None:
     if type(module) is torch.nn.Linear:
         return "Linear"
     for kind, attributes in MODULE_KINDS.items():
-        if type(module).__name__.endswith(kind):
+        if type(module).__name__.lower().endswith(kind.lower()):
             _require(module, *attributes)
             return kind
     return None
@@ -48,8 +55,35 @@ def module_kind(module: torch.nn.Module) -> str | None:
 
 def cache_of(inputs: dict[str, Any]) -> Any:
     """Newer releases call a forward pass's `past_key_values` argument `cache`."""
-    cache = inputs.get("cache")
-    return inputs.get("past_key_values") if cache is None else cache
+    given = (inputs.get(name) for name in ("cache", "past_key_values", "cache_params"))
+    return next((it for it in given if it is not None), None)
+
+
+def mamba_states(layer: Any) -> Any:
+    """The convolution's and the scan's state in a layer of a cache, or None before any pass."""
+    _require(layer, "has_previous_state", "conv_states", "recurrent_states", "record_past")
+    if layer.record_past:
+        raise ValueError("the invariant Mamba layer keeps no past states to roll back to")
+    states = layer.conv_states[0], layer.recurrent_states[0]
+    return states if layer.has_previous_state[0] else None
+
+
+def set_mamba_states(layer: Any, conv: torch.Tensor, scan: torch.Tensor) -> None:
+    layer.lazy_initialization(conv, scan)
+    layer.conv_states[0], layer.recurrent_states[0], layer.has_previous_state[0] = conv, scan, True
+
+
+def count_mamba_columns(layer: Any, columns: int) -> None:
+    """In newer releases, a cache's length is that of its first layer, of whatever kind."""
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.add_(columns)
+
+
+def follow_time_step_limit(model: Any) -> None:
+    """Older releases clamp Mamba's steps at `time_step_min`, which only initialises them."""
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = tuple(model.config.time_step_limit)
 
 
 def cache_argument(model: Any) -> str:
@@ -62,14 +96,39 @@ def router_normalizes(config: Any) -> bool:
     return config.model_type == "granitemoe" or config.norm_topk_prob
 
 
+def router_probs(config: Any, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """What a stock router would have given the experts `ids`."""
+    sigmoid = is_hybrid(config)
+    probs = (logits.float().sigmoid() if sigmoid else logits.float().softmax(-1)).gather(1, ids)
+    if router_normalizes(config):
+        probs = probs / probs.sum(-1, keepdim=True)
+    return probs * config.routed_scaling_factor if sigmoid else probs
+
+
 def router_output(config: Any, probs: torch.Tensor, ids: torch.Tensor) -> tuple[Any, ...]:
     """In the order that the block expects, with None for the logits that only a loss reads."""
-    return (ids, probs, None) if config.model_type == "granitemoe" else (None, probs, ids)
+    return (ids, probs, None) if _ids_come_first(config.model_type) else (None, probs, ids)
 
 
 def router_parts(config: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
     """A router's (logits, probs, ids)."""
-    return output[::-1] if config.model_type == "granitemoe" else output
+    return output[::-1] if _ids_come_first(config.model_type) else output
+
+
+@cache
+def _ids_come_first(model_type: str) -> bool:
+    """In older releases, GraniteMoE's router returns its results the other way round."""
+    if model_type != "granitemoe":
+        return False
+    from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeTopKRouter
+
+    return not re.search(r"return \w*logits", inspect.getsource(GraniteMoeTopKRouter.forward))
+
+
+def drop_hub_kernels(model: Any) -> None:
+    """While they are on, each `train()` and `eval()` puts their forward passes over ours."""
+    if getattr(model, "use_kernels", False):
+        model.use_kernels = False
 
 
 def use_attention(model: Any, attention: Callable[..., Any]) -> None:

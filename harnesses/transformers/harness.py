@@ -12,17 +12,20 @@ from certify.protocol import (
     Completion,
     Feature,
     Job,
+    Lap,
     Outcome,
     Progress,
     Request,
     Setup,
     UsageError,
+    Work,
 )
 from harnesses import platform
 from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
 from harnesses.grpo import MasterAdam, clipped_loss
 from harnesses.models.architecture import check_invariant
+from harnesses.models.hybrid import is_hybrid
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
 from harnesses.recorder import Recorder
@@ -35,6 +38,7 @@ from harnesses.transformers.passes import Forward
 from harnesses.transformers.precision import stored_views
 from harnesses.transformers.routing import watch_routers
 from harnesses.transformers.scoring import teacher_force
+from harnesses.transformers.timing import time_generation, time_training
 
 STOCK_OPTIONS = {
     "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
@@ -55,6 +59,7 @@ class TransformersHarness(TorchHarness):
         recipes=True,
         router_replay=True,
         updates=True,
+        timing=True,
     )
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
@@ -64,9 +69,13 @@ class TransformersHarness(TorchHarness):
         self._optimizer: MasterAdam | None = None
         self.prefixes = PrefixCache() if can_rearrange(self.architecture) else None
         if self.prefixes is None:
-            features = self.capabilities.features - FULL_ATTENTION_ONLY
+            # The invariant Mamba layer skips padding, so its rows can be moved, though not cut.
+            movable = self.invariant and is_hybrid(self.architecture)
+            lost = {"prefix_cache"} if movable else FULL_ATTENTION_ONLY
+            features = self.capabilities.features - lost
             self.capabilities = replace(self.capabilities, features=features)
-        if not self.invariant and hasattr(self.architecture, "num_experts_per_tok"):
+        routes = hasattr(self.architecture, "num_experts_per_tok")
+        if routes and not self.invariant and not is_hybrid(self.architecture):
             self.substitutions.append("stock Transformers routes in the model's dtype, not float32")
 
     def _check_settings(self) -> None:
@@ -113,7 +122,8 @@ class TransformersHarness(TorchHarness):
                 called = install(self.network, self.kernels, config.row_slices, router)
                 self.operators = {"logprobs", *called}
         self._views = stored_views(self.network)
-        watch_routers(self)
+        if not self.setup.timed:
+            watch_routers(self)
 
     def generate(self, job: Job) -> Outcome:
         self.network.eval()
@@ -151,6 +161,10 @@ class TransformersHarness(TorchHarness):
         self._optimizer.step()
         requantise(self.network)
         return recorder.outcome(completions)
+
+    def time(self, job: Job) -> dict[Work, Lap]:
+        run = time_generation if self.setup.role == "generation" else time_training
+        return run(self.network, job, self.head(job))
 
     def weight_names(self) -> list[str]:
         return list(self._views)

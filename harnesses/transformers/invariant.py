@@ -8,14 +8,17 @@ import torch
 
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import check_invariant, rotary_table
+from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers import compat
 from harnesses.transformers.attention import find_tokens, invariant_attention
+from harnesses.transformers.hybrid import HybridForwards, narrow_routers
 
 
 def make_invariant(model: Any) -> None:
     """Make a causal language model's logits independent of batching, padding and caching.
 
-    It changes this model alone, in place, and leaves its parameters and their names as they are.
+    It changes this model alone, in place, and leaves its parameters and their names as they are,
+    except that a hybrid's routers take the model's dtype.
     """
     install(model, Kernels())
 
@@ -26,8 +29,9 @@ def install(
     """Return the operators that every forward pass will now call."""
     compat.check_version()
     check_invariant(model.config)
+    compat.drop_hub_kernels(model)
     forwards = Forwards(kernels, model.config, slices, router_dtype)
-    by_kind: dict[str | None, Any] = {
+    by_kind: dict[str, Any] = {
         "Linear": (forwards.linear, ["linear"]),
         "RowParallel": (forwards.row_parallel_linear, ["row_parallel_linear"]),
         "RMSNorm": (forwards.rms_norm, ["rms_norm"]),
@@ -36,6 +40,11 @@ def install(
         "TopKRouter": (forwards.router, ["route"]),
         "Experts": (forwards.experts, ["experts", "combine"]),
     }
+    if is_hybrid(model.config):
+        by_kind |= HybridForwards(kernels, model.config, router_dtype).by_kind()
+        narrow_routers(model)
+    else:
+        compat.let_rotary_be_a_function(model)
     operators = {"attention"}
     for name, module in model.named_modules():
         kind = compat.module_kind(module)
@@ -45,7 +54,6 @@ def install(
             forward, called = by_kind[kind]
             module.forward = partial(forward, module)
             operators.update(called)
-    compat.let_rotary_be_a_function(model)
     compat.use_attention(model, invariant_attention)
     model.base_model.register_forward_pre_hook(forwards.describe_batch, with_kwargs=True)
     return operators

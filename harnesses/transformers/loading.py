@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from certify.protocol import Model, Progress, UsageError
 from harnesses.models.architecture import read_architecture
+from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.transformers import compat
 
@@ -29,6 +30,7 @@ def load_model(
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
+        use_kernels=False,  # Newer releases would fetch kernels from the hub.
         **options,
     )
     # Transformers would carry on with random values in their place.
@@ -44,7 +46,8 @@ def empty_model(model: Model, dtype: torch.dtype, device: torch.device, **option
     """A model whose parameters are still on the meta device."""
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(read_architecture(model), dtype=dtype, **options)
-    compat.rebuild_rotary(network, device)
+    if not is_hybrid(network.config):  # It has `rope_theta`, but applies no RoPE.
+        compat.rebuild_rotary(network, device)
     return network
 
 
@@ -54,6 +57,11 @@ def fill(
     state = {
         name: read_parameter(weights, f"{path}.{name}", parameter.shape, device).to(parameter.dtype)
         for name, parameter in module.named_parameters(recurse=recurse)
+    }
+    state |= {
+        name: read_parameter(weights, f"{path}.{name}", buffer.shape, device).float()
+        for name, buffer in module.named_buffers(recurse=recurse)
+        if name.endswith("e_score_correction_bias")
     }
     if state:
         module.load_state_dict(state, strict=False, assign=True)
@@ -87,6 +95,7 @@ def _checkpoint_parts(name: str, shape: Sequence[int]) -> list[tuple[str, Sequen
     """The names and shapes of the tensors that lie end to end in one parameter."""
     for in_memory, stored in compat.GRANITE_NAMES.items():
         name = name.replace(in_memory, stored)
+    name = compat.BACKBONE.sub("backbone", name)
     owner, _, leaf = name.rpartition(".")
     if not owner.endswith(".experts"):
         return [(name, shape)]

@@ -59,7 +59,7 @@ class Forward:
         owners = owners.expand_as(positions)
         counts = owners[real].bincount()
         starts = positions[real][counts.cumsum(0) - counts]
-        cached = cache is not None and cache.get_seq_length() > 0
+        cached = cache is not None and int(cache.get_seq_length()) > 0
         launch = Launch(
             requests=len(requests),
             rows=positions.numel(),

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer
 
 from certify.protocol import Completion, Config, Dtype, Job, Model, Progress, Prompt, UsageError
 from harnesses import platform
-from harnesses.models.architecture import read_architecture
+from harnesses.models.architecture import expert_count, read_architecture
+from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.precision.yardstick import RoundedLinears
 from harnesses.readout import Readout
@@ -35,8 +36,7 @@ class Reference:
     def limits(self) -> tuple[int, int, int]:
         """The size of the vocabulary, the longest sequence, and the number of experts."""
         config = self.architecture
-        experts = getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
-        return config.vocab_size, config.max_position_embeddings, experts
+        return config.vocab_size, config.max_position_embeddings, expert_count(config)
 
     def substitutions(self) -> list[str]:
         if self.tokenizer is None:
@@ -82,8 +82,11 @@ class Reference:
         weights, base = Weights(self.model), network.base_model
         paths = {module: path for path, module in network.named_modules()}
         # `network.device` is that of its first parameter, so the embeddings stay.
-        fill(base.embed_tokens, paths[base.embed_tokens], weights, self.device)
-        for module in *base.layers, base.norm, network.lm_head:
+        embeddings = network.get_input_embeddings()
+        fill(embeddings, paths[embeddings], weights, self.device)
+        compat.follow_time_step_limit(network)
+        norm = base.norm_f if is_hybrid(self.architecture) else base.norm
+        for module in *base.layers, norm, network.lm_head:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
         readout = Readout(job.sampling, self.architecture.vocab_size, kernels=None)

@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
-
 from harnesses.base import TorchHarness
 from harnesses.transformers import compat
 
@@ -26,9 +24,7 @@ def _after_router(harness: TorchHarness, layer: int, router: Any, inputs: Any, o
         if harness.invariant:
             output = router.forward(*inputs, ids=ids)
         else:
-            probs = logits.softmax(-1, dtype=torch.float32).gather(1, ids)
-            if compat.router_normalizes(config):
-                probs = probs / probs.sum(-1, keepdim=True)
-            output = compat.router_output(config, probs.to(inputs[0].dtype), ids)
+            probs = compat.router_probs(config, logits, ids)
+            output = compat.router_output(config, probs.to(output[1].dtype), ids)
     recorder.routed(layer, ids)
     return output

@@ -18,5 +18,17 @@ LAYER = {
     "mlp.experts": Site(outputs=("moe",)),
     "block_sparse_moe.router": Site(outputs=("route",)),
     "block_sparse_moe.experts": Site(outputs=("moe",)),
+    # A hybrid's layer.
+    "norm": Site(("input",), ("norm",)),
+    "mixer": Site(outputs=("moe",), needs="experts"),
+    "mixer.in_proj": Site(outputs=("projected",)),
+    "mixer.out_proj": Site(("gated_norm",), ("o",)),
+    **{f"mixer.{name}_proj": Site(outputs=(name,)) for name in "qkv"},
+    "mixer.o_proj": Site(("attention",), ("o",)),
+    "mixer.up_proj": Site(outputs=("up",)),
+    "mixer.down_proj": Site(("activation",), ("down",)),
+    "mixer.gate": Site(outputs=("route",)),
+    "mixer.shared_experts.up_proj": Site(outputs=("up",)),
+    "mixer.shared_experts.down_proj": Site(("activation",), ("down",)),
 }
-HEAD = {"norm": Site(("input",), ("final_norm",))}
+HEAD = dict.fromkeys(("norm", "norm_f"), Site(("input",), ("final_norm",)))

@@ -20,5 +20,16 @@ LAYER = {
     "mlp.down_proj": Site(("activation",), ("down",)),
     "mlp": _MIXTURE,
     "block_sparse_moe": _MIXTURE,
+    # A hybrid's layer.
+    "norm": Site(("input",), ("norm", "input")),
+    "mixer": Site(outputs=("moe",), rerun=False, needs="experts"),
+    "mixer.in_proj": Site(outputs=("projected",)),
+    "mixer.out_proj": Site(("gated_norm",), ("o",)),
+    "mixer.qkv_proj": Site(outputs=("qkv",)),
+    "mixer.o_proj": Site(("attention",), ("o",)),
+    "mixer.up_proj": Site(outputs=("up",)),
+    "mixer.down_proj": Site(("activation",), ("down",)),
+    "mixer.shared_experts.up_proj": Site(outputs=("up",)),
+    "mixer.shared_experts.down_proj": Site(("activation",), ("down",)),
 }
-HEAD = {"norm": Site(("input",), ("final_norm", "input"))}
+HEAD = dict.fromkeys(("norm", "norm_f"), Site(("input",), ("final_norm", "input")))

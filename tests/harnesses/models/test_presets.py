@@ -7,7 +7,7 @@ import pytest
 from harnesses.models.presets import PRESETS
 
 
-@pytest.mark.parametrize("name", ["tiny-dense", "tiny-moe"])
+@pytest.mark.parametrize("name", ["tiny-dense", "tiny-moe", "tiny-hybrid"])
 def test_no_weight_of_a_tiny_preset_is_square(name):
     config = PRESETS[name]
     widths = [
@@ -19,7 +19,12 @@ def test_no_weight_of_a_tiny_preset_is_square(name):
 
 @pytest.mark.skipif("CERTIFY_TEST_INPUTS" not in os.environ, reason="needs CERTIFY_TEST_INPUTS")
 @pytest.mark.parametrize(
-    ("name", "folder"), [("qwen3-8b", "Qwen--Qwen3-8B"), ("qwen3-30b-a3b", "Qwen--Qwen3-30B-A3B")]
+    ("name", "folder"),
+    [
+        ("qwen3-8b", "Qwen--Qwen3-8B"),
+        ("qwen3-30b-a3b", "Qwen--Qwen3-30B-A3B"),
+        ("nemotron-3-nano", "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
+    ],
 )
 def test_full_presets_agree_with_the_published_configs(name, folder):
     path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", folder, "config.json")

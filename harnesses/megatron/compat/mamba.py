@@ -1,0 +1,58 @@
+"""Megatron's Mamba layer without `mamba_ssm`, and the states that its dynamic engine keeps."""
+
+from typing import Any
+
+import torch
+from megatron.core.ssm import mamba_context_parallel, mamba_mixer
+from torch.nn.functional import pad
+
+from harnesses.kernels import StateBatch
+from harnesses.mamba import States
+from harnesses.megatron.compat import patched, require
+
+
+class Mixer(mamba_mixer.MambaMixer):
+    """The same parameters, for a forward pass that needs neither `mamba_ssm` nor einops."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with (
+            patched(mamba_mixer, "HAVE_MAMBA_SSM", True),
+            patched(mamba_mixer, "HAVE_EINOPS", True),
+            patched(mamba_context_parallel, "HAVE_EINOPS", True),
+            patched(mamba_mixer, "ExtendedRMSNorm", _NormWeight),
+        ):
+            super().__init__(*args, **kwargs)
+
+    def refresh_cache(self) -> None:
+        """Only Megatron's own kernels read those copies of the parameters."""
+
+
+class _NormWeight(torch.nn.Module):
+    def __init__(self, width: int, *, device: Any, dtype: torch.dtype, **_: Any) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(width, device=device, dtype=dtype))
+
+
+def cached_states(mixer: Any, context: Any) -> tuple[StateBatch, States]:
+    """The rows of this pass's requests, and their states. It never waits for the device.
+
+    Decodes come first. Both kinds of request are padded with the slot -1, which owns no row, and
+    the rows that alignment adds come last.
+    """
+    metadata, padded = context.mamba_metadata, context.padded_batch_dimensions
+    require(metadata, "batch_indices_decode", "batch_indices_prefill", "intermediate_ssm_out")
+    if metadata.intermediate_ssm_out is not None or context.num_speculative_tokens:
+        raise ValueError(
+            "The invariant Mamba layer keeps no earlier states. Switch off speculative decoding "
+            "and prefix_caching_mamba_gb."
+        )
+    slots, lengths = [], []
+    if padded.decode_req_count:
+        slots.append(metadata.batch_indices_decode.int())
+        lengths.append((slots[0] >= 0).int())
+    if padded.prefill_req_count:
+        slots.append(metadata.batch_indices_prefill)
+        lengths.append(metadata.cu_seqlens.diff())
+    offsets = pad(torch.cat(lengths).cumsum(0, dtype=torch.int32), (1, 0))
+    states = context.mamba_states_cache(mixer.layer_number - mixer.pp_layer_offset)
+    return StateBatch(offsets, torch.cat(slots)), states

@@ -1,0 +1,148 @@
+"""Nemotron-H in Megatron's `HybridModel`: its settings, its layers, and its Mamba forward pass."""
+
+from typing import Any
+
+import torch
+from megatron.core.activations import squared_relu
+from megatron.core.inference.config import MambaInferenceStateConfig
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
+from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import MoETransformerLayer
+from torch import Tensor
+
+from certify.protocol import Setup, UsageError
+from harnesses.kernels import Kernels, StateBatch
+from harnesses.mamba import Mamba
+from harnesses.megatron.attention import packed_offsets
+from harnesses.megatron.compat.layers import torch_norm
+from harnesses.megatron.compat.mamba import Mixer, cached_states
+from harnesses.models import hybrid
+from harnesses.models.architecture import check_invariant, expert_count
+
+# Options under which Megatron would need its own Mamba kernels, and the value that we cover.
+COVERED_OPTIONS = {
+    "transformer_impl": "local",
+    "prefix_caching_mamba_gb": None,
+    "mamba_replay_ssm": False,
+    "mamba_inference_state_config": None,
+}
+
+
+def check_hybrid(setup: Setup, architecture: Any) -> None:
+    role, side = setup.role, setup.side
+    if side.stack != "invariant":
+        raise UsageError(
+            f"{setup.model.name} is a hybrid, which engine=megatron does not load under "
+            f"stack={side.stack}. Use {role}.stack=invariant."
+        )
+    check_invariant(architecture)
+    hybrid.check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, architecture)
+    for key, value in COVERED_OPTIONS.items():
+        if side.engine_options.get(key, value) != value:
+            raise UsageError(f"{role}.options.{key} is not supported with a hybrid. Remove it.")
+
+
+def arithmetic_settings(architecture: Any) -> dict[str, Any]:
+    """Where a hybrid's `TransformerConfig` differs from a GPT's in what a layer computes."""
+    settings = {"gated_linear_unit": False, "activation_func": squared_relu}
+    if not expert_count(architecture):
+        return settings
+    return settings | {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_bias_update_rate": 0.0,
+        "moe_router_topk_scaling_factor": architecture.routed_scaling_factor,
+        "moe_shared_expert_intermediate_size": architecture.moe_shared_expert_intermediate_size,
+        "moe_shared_expert_gate": False,
+        "moe_shared_expert_overlap": False,
+    }
+
+
+def shape_settings(architecture: Any, router_dtype: str) -> dict[str, Any]:
+    settings = arithmetic_settings(architecture) | {
+        "is_hybrid_model": True,
+        "layernorm_epsilon": architecture.layer_norm_epsilon,
+        "mamba_num_heads": architecture.mamba_num_heads,
+        "mamba_head_dim": architecture.mamba_head_dim,
+        "mamba_num_groups": architecture.n_groups,
+        "mamba_state_dim": architecture.ssm_state_size,
+    }
+    if not expert_count(architecture):
+        return settings | {"moe_token_dispatcher_type": "alltoall"}
+    return settings | {
+        "num_moe_experts": architecture.n_routed_experts,
+        "moe_router_topk": architecture.num_experts_per_tok,
+        "moe_ffn_hidden_size": architecture.moe_intermediate_size,
+        "moe_router_pre_softmax": not architecture.norm_topk_prob,
+        "moe_router_dtype": router_dtype,
+    }
+
+
+class _FinalNorm:
+    """`HybridStack` calls a class to build its last norm, but would keep a function as it is."""
+
+    def __new__(cls, **arguments: Any) -> Any:
+        return torch_norm(**arguments)
+
+
+def stack_spec(architecture: Any) -> Any:
+    """Megatron's own spec needs Transformer Engine. This one takes a GPT's local layers apart."""
+    dense = get_gpt_layer_local_spec().submodules
+    sparse = get_gpt_layer_local_spec(expert_count(architecture) or None).submodules
+    add = dense.mlp_bda
+    dense.self_attention.submodules.core_attention = lambda **_: torch.nn.Module()
+
+    def layer(kind: type, **parts: Any) -> Any:
+        return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**parts))
+
+    projections = MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
+    mixer = ModuleSpec(Mixer, {"d_conv": architecture.conv_kernel}, projections)
+    layers = HybridStackSubmodules(
+        mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(torch_norm, mixer, add)),
+        attention_layer=layer(
+            TransformerLayer,
+            input_layernorm=torch_norm,
+            self_attention=dense.self_attention,
+            self_attn_bda=add,
+        ),
+        mlp_layer=layer(MLPLayer, pre_mlp_layernorm=torch_norm, mlp=dense.mlp, mlp_bda=add),
+        moe_layer=layer(
+            MoETransformerLayer, pre_mlp_layernorm=torch_norm, mlp=sparse.mlp, mlp_bda=add
+        ),
+        final_norm=_FinalNorm,
+    )
+    return ModuleSpec(HybridStack, submodules=layers)
+
+
+def state_config(network: Any) -> Any:
+    """None for a model or a pipeline stage without Mamba layers."""
+    return MambaInferenceStateConfig.from_model(network, ssm_states_dtype=torch.float32)
+
+
+def mamba_forward(
+    kernels: Kernels,
+    architecture: Any,
+    mixer: Any,
+    hidden: Tensor,
+    inference_context: Any = None,
+    packed_seq_params: Any = None,
+) -> tuple[Tensor, None]:
+    """On [length, batch, hidden]. The rows of no request reach no state, and leave as zeros."""
+    projected, states = mixer.in_proj(hidden)[0], None
+    length, sequences = projected.shape[:2]
+    if inference_context is not None:
+        batch, states = cached_states(mixer, inference_context)
+    elif packed_seq_params is not None:
+        batch = StateBatch(packed_offsets(packed_seq_params))
+    else:
+        counted = torch.arange(sequences + 1, dtype=torch.int32, device=hidden.device)
+        batch = StateBatch(counted * length)
+    convolution = mixer.conv1d_weight, mixer.conv1d_bias
+    mamba = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
+    rows = mamba.mix(kernels, architecture, projected.transpose(0, 1).flatten(0, 1), batch, states)
+    return mixer.out_proj(rows.view(sequences, length, -1).transpose(0, 1))
