@@ -1,7 +1,7 @@
 """MXFP8: E4M3 values in blocks of 32 along K, each block with an E8M0 scale.
 
 Nothing here sums, and the one rounding is that to E4M3, so plain torch gives the same bytes on
-every device and in every batch.
+every device and in every batch. On a GPU, the two steps of a forward pass run in Triton.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from harnesses.kernels.dispatch import backend, check
 
 BLOCK = 32
 ALL = slice(None)
@@ -21,8 +23,7 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     A scale is the least power of two that brings its block within 448. A block of zeros has the
     byte 0. A block that is not finite has the byte 255, and none of its values comes back finite.
     """
-    if x.shape[-1] % BLOCK:
-        raise ValueError(f"MXFP8 needs K in multiples of {BLOCK}, not K={x.shape[-1]}.")
+    _check(x)
     blocks = x.float().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
     largest = (blocks.view(torch.int32) & 0x7FFFFFFF).amax(-1)
     # 448 is 1.75 × 2^8, so a mantissa above 1.75 carries into the exponent.
@@ -34,14 +35,21 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantise(data: Tensor, scales: Tensor) -> Tensor:
-    """In BF16, which holds every such value exactly unless its scale is below 2^-124."""
+    """In BF16, which holds exactly whatever a BF16 value was rounded to."""
     factors = (scales.to(torch.int16) << 7).view(torch.bfloat16)
     blocks = data.to(torch.bfloat16).unflatten(-1, (scales.shape[-1], BLOCK))
     return blocks.mul_(factors[..., None]).flatten(-2)
 
 
 def round_to_mxfp8(x: Tensor) -> Tensor:
-    return dequantise(*quantise(x))
+    _check(x)
+    return backend(x).round_to_mxfp8(x) if x.is_cuda else dequantise(*quantise(x))
+
+
+def _check(x: Tensor) -> None:
+    check("MXFP8: the input", x, x.shape, (torch.bfloat16,))
+    if x.shape[-1] % BLOCK:
+        raise ValueError(f"MXFP8 needs K in multiples of {BLOCK}, not K={x.shape[-1]}.")
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,10 @@ class Mxfp8Tensor:
     def __getitem__(self, expert: int) -> Self:
         return type(self)(self.data[expert], self.scale[expert])
 
-    def read(self, rows: slice = ALL) -> Tensor:
-        return dequantise(self.data[..., rows, :], self._scales()[..., rows, :])
+    def read(self) -> Tensor:
+        if self.data.is_cuda:
+            return backend(self.data).dequantise(self.data, self.scale)
+        return dequantise(self.data, self._scales())
 
     def write(self, values: Tensor, rows: slice | Tensor = ALL) -> None:
         """Quantise in place, since CUDA graphs hold addresses. Other rows keep their bytes."""

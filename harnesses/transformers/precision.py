@@ -19,11 +19,11 @@ class View:
     rows: slice = ALL
 
     def read(self) -> Tensor:
-        return self.plain if self.stored is None else self.stored.read(self.rows)
+        return self.plain if self.stored is None else self.stored.read()[..., self.rows, :]
 
     def write(self, tensor: Tensor) -> None:
         if self.stored is not None:
-            self.stored.write(tensor, self.rows)
+            self.stored.write(tensor.to(self.plain), self.rows)
         if self.stored is None or not is_placeholder(self.plain):
             self.plain.copy_(tensor)
 

@@ -19,7 +19,7 @@ HOPPER_SHARED_MEMORY = 227 * 1024
 
 def test_the_kernels_pass_their_tests_in_the_interpreter():
     # Triton reads the variable as it is imported, hence another process.
-    tests = [Path(__file__).with_name(f"test_triton{part}.py") for part in ("", "_mamba")]
+    tests = [Path(__file__).with_name(f"test_triton{part}.py") for part in ("", "_mamba", "_mxfp8")]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},
@@ -91,6 +91,11 @@ def choose_by_sigmoid():
         gpu.top_sigmoids(blank(2, 128, dtype=dtype), blank(128), 6, True, 2.5, None)
 
 
+def convert_mxfp8():
+    gpu.round_to_mxfp8(blank(8, 768))
+    gpu.dequantise(blank(2, 128, 768, dtype=torch.float8_e4m3fn), blank(2, 3072, dtype=torch.uint8))
+
+
 # Each call, with an instruction that it must compile to and one that it must not.
 CALLS = {
     "matmul": (lambda: multiply(64, torch.bfloat16, torch.bfloat16), "wgmma", r"atom\."),
@@ -123,6 +128,7 @@ CALLS = {
         "sqrt.rn",
         r"div\.full",
     ),
+    "mxfp8": (convert_mxfp8, "mul.rn.f32", r"\.ftz|fma\."),
     "combine": (lambda: gpu.combine(blank(2, 8, 64)), "cvt.rn.f32.f64", "cvt.rn.bf16.f64"),
     "log_softmax_at": (lambda: gpu.log_softmax_at(blank(2, 49_155), indices(2)), "ex2", r"atom\."),
 }
