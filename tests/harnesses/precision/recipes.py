@@ -1,4 +1,4 @@
-"""Small precision files."""
+"""Small precision files, and the audit in a form that is short to compare."""
 
 import yaml
 
@@ -26,3 +26,21 @@ def by_pattern(folder, patterns):
     names = {pattern: f"rule{index}" for index, pattern in enumerate(patterns)}
     configs = {names[pattern]: each for pattern, each in patterns.items()}
     return write_recipe(folder, configs, {name: matcher(it, name) for it, name in names.items()})
+
+
+def formats(report):
+    """The audit as {(module, layers): (generation's "stores/computes", training's)}."""
+    return {
+        (group.module, group.layers): tuple(
+            f"{side.stores}/{side.computes}" for side in (group.generation, group.training)
+        )
+        for group in report.precision.modules
+    }
+
+
+def quantised(report):
+    return {key: sides for key, sides in formats(report).items() if "mxfp8" in "".join(sides)}
+
+
+def experts(layers, generation="mxfp8/mxfp8", training="mxfp8/mxfp8"):
+    return {(f"mlp.experts.linear_fc{n}", layers): (generation, training) for n in (1, 2)}
