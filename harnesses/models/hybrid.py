@@ -7,6 +7,7 @@ from certify.protocol import UsageError
 
 MODEL_TYPE = "nemotron_h"
 MAMBA, ATTENTION, MLP, MOE = "M*-E"  # The letters of `hybrid_override_pattern`.
+CACHED = ATTENTION, MAMBA
 
 
 def is_hybrid(config: Any) -> bool:
@@ -39,7 +40,7 @@ def gaps(config: Any) -> dict[str, Any]:
 def check_layers(name: str, config: Any) -> None:
     """The engines count a sequence's tokens in an attention layer's cache."""
     pattern = config.hybrid_override_pattern
-    if not {MAMBA, ATTENTION} <= set(pattern):
+    if not set(CACHED) <= set(pattern):
         raise UsageError(
             f"{name} has the layers {pattern}, but a hybrid needs both Mamba ({MAMBA}) and "
             f"attention ({ATTENTION}). Raise model.layers."

@@ -30,6 +30,9 @@ MODULE_KINDS = {
     "Attention": ("attention", ("impl",)),
     "Qwen3MoeSparseMoeBlock": ("mixture", ("gate", "experts")),
     "GraniteMoeMoE": ("mixture", ("gate", "experts")),
+    "NemotronHMoE": ("mixture", ("gate", "experts", "shared_experts")),
+    "NemotronHMLP": ("squared_relu", ("up_proj", "down_proj")),
+    "MambaMixer2": ("mamba", ("in_proj", "conv1d", "A", "D", "dt_bias", "norm", "out_proj")),
 }
 
 
@@ -130,8 +133,8 @@ def backends(network: Any) -> dict[str, str]:
     return found
 
 
-def after_loading(action: Callable[[Any], None]) -> None:
-    """Call `action` with each worker's model runner, between loading and the first pass."""
+def around_loading(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """Call these with each worker's model runner, before it builds its model and once loaded."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     def init_device(original: Any, wrapper: Any) -> None:
@@ -139,8 +142,9 @@ def after_loading(action: Callable[[Any], None]) -> None:
         runner = wrapper.worker.model_runner
 
         def load_model(load: Any, *args: Any, **kwargs: Any) -> None:
+            before(runner)
             load(*args, **kwargs)
-            action(runner)
+            after(runner)
 
         wrap(runner, "load_model", load_model)
 
@@ -229,6 +233,13 @@ class Internals:
         count = min(count, self.scheduler.max_num_scheduled_tokens)
         with replaced(self.scheduler, "max_num_scheduled_tokens", count):
             yield
+
+    def mamba_groups(self) -> int:
+        """The blocks that each request holds for its Mamba states, whatever its length."""
+        cache = self.scheduler.kv_cache_config
+        if not cache.has_mamba_layers:
+            return 0
+        return sum(it.manager_cls.__name__ == "MambaManager" for it in cache.kv_cache_groups)
 
     @contextmanager
     def at_most_blocks(self, count: int) -> Iterator[None]:

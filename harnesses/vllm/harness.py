@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from certify.protocol import Capabilities, Job, Outcome, Progress, Setup, UsageError
+from certify.protocol import Capabilities, Job, Lap, Outcome, Progress, Setup, UsageError, Work
 from harnesses import distributed
 from harnesses.base import TorchHarness
-from harnesses.models.architecture import check_invariant
+from harnesses.models.architecture import check_invariant, expert_count
+from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.vllm import compat, invariant, settings
 from harnesses.vllm.probes import RouteLog, WatchedCalls
@@ -32,6 +33,7 @@ class VllmHarness(TorchHarness):
         parallelism=("tp", "pp", "ep", "etp"),
         router_replay=True,
         updates=True,
+        timing=True,
     )
     distributions = ("vllm",)
 
@@ -63,10 +65,15 @@ class VllmHarness(TorchHarness):
     def _check_settings(self) -> None:
         config, side = self.setup.config, self.setup.side
         settings.check_layout(self.setup, self.architecture)
-        has_experts = bool(getattr(self.architecture, "num_experts_per_tok", 0))
+        has_experts = bool(expert_count(self.architecture))
         if self.invariant:
             compat.check_version("the invariant stack", compat.CURRENT)
             check_invariant(self.architecture)
+        elif is_hybrid(self.architecture):
+            raise UsageError(
+                f"{self.setup.model.name} is a hybrid, which engine=vllm does not load under "
+                f"stack={side.stack}. Use generation.stack=invariant."
+            )
         elif side.kernels:
             raise UsageError(f"generation.kernels needs stack=invariant, not {side.stack}.")
         elif has_experts and config.precision.router == "fp64":
@@ -102,7 +109,7 @@ class VllmHarness(TorchHarness):
         from vllm.v1.engine.llm_engine import LLMEngine
         from vllm.v1.executor.abstract import Executor
 
-        from harnesses.vllm import weights
+        from harnesses.vllm import timing, weights
 
         if self.setup.rank.count > 1:
             self.collectives = distributed.join(self.setup.rank, self.device)
@@ -117,9 +124,12 @@ class VllmHarness(TorchHarness):
             self.engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
         self._pieces = weights.find_pieces(self.network, self.architecture)
         self._internals = compat.Internals(self.engine)
-        self._internals.before_each_pass(lambda upcoming: self._step().before_pass(upcoming))
-        self._internals.after_each_pass(self._record_routes)
-        self._internals.instead_of_drawing(lambda *logits: self._step().draw(*logits))
+        if self.setup.timed:
+            self._timer = timing.Timer(self.engine, self._internals, self.device)
+        else:
+            self._internals.before_each_pass(lambda upcoming: self._step().before_pass(upcoming))
+            self._internals.after_each_pass(self._record_routes)
+            self._internals.instead_of_drawing(lambda *logits: self._step().draw(*logits))
         if self.invariant:
             self.operators = self._arithmetic.operators
         self.settings = settings.effective(self.setup, config) | compat.backends(self.network)
@@ -137,7 +147,10 @@ class VllmHarness(TorchHarness):
                 self.progress(0)
 
         network.load_weights(tensors())
-        if top_k := getattr(self.architecture, "num_experts_per_tok", 0):
+        if self.setup.timed:
+            return
+        if expert_count(self.architecture):
+            top_k = self.architecture.num_experts_per_tok
             self._routes = RouteLog(network, most_rows, top_k, self.device)
         if self.invariant:
             parts = network, getattr(network, "logits_processor", None)
@@ -159,6 +172,9 @@ class VllmHarness(TorchHarness):
         with self.recording(job) as recorder:
             self._stepper = Stepper(self.engine, self._internals, recorder)
             return recorder.outcome(self._stepper.run(self.progress))
+
+    def time(self, job: Job) -> dict[Work, Lap]:
+        return self._timer.run(job)
 
     def score(self, job: Job) -> Outcome:
         raise NotImplementedError("vLLM is no trainer")

@@ -1,5 +1,6 @@
 """Switch the invariant kernels on for the vLLM engines that this process builds."""
 
+import importlib
 import os
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,6 +10,7 @@ import torch
 
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
+from harnesses.models import hybrid
 from harnesses.models.architecture import MODEL_TYPES, check_invariant
 from harnesses.vllm import compat, logprobs
 from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
@@ -41,7 +43,7 @@ def _attach() -> None:
 
     register_backend(AttentionBackendEnum.CUSTOM, "harnesses.vllm.attention.InvariantBackend")
     compat.wrap(EngineArgs, "create_engine_config", _configure)
-    compat.after_loading(_install)
+    compat.around_loading(_prepare, _install)
 
 
 def _configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +105,15 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
         ),
         "microbatches (enable_dbo)": parallel.use_ubatching,
     }
+    if hybrid.is_hybrid(architecture):
+        states, tp = config.cache_config, parallel.tensor_parallel_size
+        hybrid.check_tensor_parallel("tensor_parallel_size", tp, architecture)
+        gaps |= {
+            "cached Mamba prefixes (enable_prefix_caching)": states.enable_prefix_caching,
+            "a mamba_ssm_cache_dtype other than float32": states.mamba_ssm_cache_dtype != "float32",
+            "a mamba_cache_dtype of its own": states.mamba_cache_dtype not in ("auto", "float32"),
+            "use_replayssm": states.use_replayssm,
+        }
     if model.is_moe:
         gaps |= {
             "experts across data-parallel ranks": parallel.data_parallel_size > 1,
@@ -134,6 +145,11 @@ def _splits(config: Any) -> tuple[int, int]:
     parallel = config.parallel_config
     whole = parallel.enable_expert_parallel or not config.model_config.is_moe
     return parallel.tensor_parallel_size, 1 if whole else parallel.tensor_parallel_size
+
+
+def _prepare(runner: Any) -> None:
+    if hybrid.is_hybrid(runner.vllm_config.model_config.hf_config):
+        importlib.import_module("harnesses.vllm.hybrid")
 
 
 def _install(runner: Any) -> None:

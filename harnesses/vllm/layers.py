@@ -9,13 +9,19 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 
 from certify.protocol import UsageError
+from harnesses import mamba
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import rotary_table
+from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
 from harnesses.vllm import compat
 from harnesses.vllm.attention import PagedAttention
 
-OPERATORS = {"head": ["linear"], "mixture": ["route", "experts", "combine"]}
+OPERATORS = {
+    "head": ["linear"],
+    "mixture": ["route", "experts", "combine"],
+    "mamba": mamba.OPERATORS,
+}
 
 
 @dataclass
@@ -29,8 +35,8 @@ class Layers:
 
     def install(self, network: Any) -> set[str]:
         """Return the operators that every forward pass will now call."""
-        table = rotary_table(self.config, self.device)
-        operators = {"rope"}
+        table: Any = None if is_hybrid(self.config) else rotary_table(self.config, self.device)
+        operators = set() if table is None else {"rope"}
         for module in list(network.modules()):
             kind = compat.module_kind(module)
             if kind == "attention":
@@ -38,7 +44,12 @@ class Layers:
             elif kind == "head":
                 module.quant_method.apply = self.head
                 compat.replace(network.logits_processor, "scale", 1.0)
+            elif kind == "mamba":
+                module.kernels = self.kernels
             elif kind == "mixture":
+                if is_hybrid(self.config):  # On some devices, vLLM widens this router.
+                    gate, dtype = module.gate.weight, module.shared_experts.up_proj.params_dtype
+                    gate.data = gate.data.to(dtype)
                 module.forward = partial(self.mixture, module, compat.local_experts(module)[0])
             elif kind is not None:
                 module.forward = partial(getattr(self, kind), module)
@@ -84,9 +95,16 @@ class Layers:
     def swiglu(self, module: Any, x: Tensor) -> Tensor:
         return self.kernels.swiglu(*_rows(x).chunk(2, -1)).unflatten(0, x.shape[:-1])
 
+    def squared_relu(self, mlp: Any, x: Tensor) -> Tensor:
+        return mlp.down_proj(self.kernels.squared_relu(mlp.up_proj(x)[0]))[0]
+
     def mixture(self, block: Any, first_expert: int, x: Tensor) -> Tensor:
         top_k, normalize = self.config.num_experts_per_tok, router_normalizes(self.config)
-        probs, ids = self.kernels.route(x, block.gate.weight, top_k, normalize, self.router_dtype)
+        route, activation = self.kernels.route, "swiglu"
+        if hybrid := is_hybrid(self.config):
+            bias, scale = block.gate.e_score_correction_bias, self.config.routed_scaling_factor
+            route, activation = partial(route, sigmoid_bias=bias.data, scale=scale), "squared_relu"
+        probs, ids = route(x, block.gate.weight, top_k, normalize, self.router_dtype)
         if capture := block.experts.router.capture_fn:
             capture(ids)
         local = compat.routed_experts(block)
@@ -97,11 +115,12 @@ class Layers:
         folding: dict[str, Any] = {}
         if self.expert_slices > 1:
             folding = {"slices": self.expert_slices // ranks, "gather": _gather(ranks)}
-        outputs = self.kernels.experts(x, ids, probs, *weights, "swiglu", first_expert, **folding)
+        outputs = self.kernels.experts(x, ids, probs, *weights, activation, first_expert, **folding)
         if whole:
             # Each slot is zero on all ranks but one, so the order of this sum does not matter.
             outputs = get_tp_group().all_reduce(_rows(outputs)).view(outputs.shape)
-        return self.kernels.combine(outputs)
+        routed = self.kernels.combine(outputs)
+        return routed + block.shared_experts(x) if hybrid else routed
 
 
 class Rotary(torch.nn.Module):

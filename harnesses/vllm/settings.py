@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from certify.protocol import Feature, Setup, UsageError
-from harnesses.models.architecture import head_size
+from harnesses.models import hybrid
+from harnesses.models.architecture import expert_count, head_size
 from harnesses.platform import DTYPES
 from harnesses.vllm import plugin
 
@@ -70,7 +71,7 @@ def set_environment(setup: Setup, on_cpu: bool) -> None:
 
 
 def check_layout(setup: Setup, architecture: Any) -> None:
-    layout, experts = setup.side.layout, _expert_count(architecture)
+    layout, experts = setup.side.layout, expert_count(architecture)
     if not experts and layout.ep * layout.etp > 1:
         raise UsageError("The model has no experts. Leave generation.layout.ep and etp at 1.")
     if experts and sorted((layout.ep, layout.etp)) != [1, layout.tp]:
@@ -121,7 +122,7 @@ def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
 
         fixed["distributed_executor_backend"] = RankExecutor
     _check_options(options, fixed, [field.name for field in dataclasses.fields(EngineArgs)])
-    defaults = DEFAULTS | _memory(setup, architecture)
+    defaults = DEFAULTS | _hybrid_defaults(setup, architecture) | _memory(setup, architecture)
     if options.get("enable_chunked_prefill") is False:
         del defaults["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
     try:
@@ -196,19 +197,46 @@ def _memory(setup: Setup, architecture: Any) -> dict[str, Any]:
     elif config.suite != "full" and config.prompts is None:
         longest = min(longest, LONGEST_PROMPT + config.sampling.max_new_tokens)
     tokens = max(longest, 0 if config.suite == "quick" else CACHE_TOKENS) + 1024
-    heads = -(-architecture.num_key_value_heads // layout.tp)
+    if setup.timed:
+        tokens = max(longest, config.bench.cache_tokens(options.get("block_size") or 16)) + 1024
     layers = -(-architecture.num_hidden_layers // layout.pp)
-    values = 2 * layers * heads * head_size(architecture) * tokens
+    size = layers * tokens * _token_bytes(setup, architecture)
+    if hybrid.is_hybrid(architecture):
+        size = _hybrid_bytes(setup, architecture, tokens)
     # With the cache's size given, the share is only what has to be free at the start.
     return {
         "max_model_len": longest,
-        "kv_cache_memory_bytes": values * DTYPES[config.precision.dtype].itemsize,
+        "kv_cache_memory_bytes": size,
         "gpu_memory_utilization": 0.01,
     }
 
 
-def _expert_count(architecture: Any) -> int:
-    return getattr(architecture, "num_experts", 0) or getattr(architecture, "num_local_experts", 0)
+def _hybrid_defaults(setup: Setup, architecture: Any) -> dict[str, Any]:
+    """vLLM grows its blocks until one holds a Mamba state. The suites need that size beforehand."""
+    if not hybrid.is_hybrid(architecture):
+        return {}
+    state = hybrid.state_bytes(architecture, setup.side.layout.tp)
+    return {
+        "block_size": -(-state // (64 * _token_bytes(setup, architecture))) * 64,
+        "enable_prefix_caching": False,
+        "max_num_seqs": hybrid.most_requests(setup.config.suite),
+    }
+
+
+def _hybrid_bytes(setup: Setup, architecture: Any, tokens: int) -> int:
+    """Each request holds a block in every layer, and vLLM pads the layers to equal groups."""
+    asked = {key: it for key, it in setup.side.engine_options.items() if isinstance(it, int)}
+    chosen = _hybrid_defaults(setup, architecture) | asked
+    counts = [architecture.hybrid_override_pattern.count(it) for it in hybrid.CACHED]
+    attention, mamba = (-(-count // min(counts)) * min(counts) for count in counts)
+    held = (chosen["max_num_seqs"] + 1) * chosen["block_size"] * (attention + mamba)
+    return (held + attention * tokens) * _token_bytes(setup, architecture)
+
+
+def _token_bytes(setup: Setup, architecture: Any) -> int:
+    """Of one token's keys and values, in one layer on one rank."""
+    heads = -(-architecture.num_key_value_heads // setup.side.layout.tp)
+    return 2 * heads * head_size(architecture) * DTYPES[setup.config.precision.dtype].itemsize
 
 
 def _graph_mode(config: Any) -> str:

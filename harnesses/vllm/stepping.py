@@ -128,7 +128,9 @@ class Stepper:
             stack.enter_context(internals.at_most_rows(schedule.token_budget))
         if schedule.cache_tokens:
             block = self.engine.vllm_config.cache_config.block_size
-            stack.enter_context(internals.at_most_blocks(-(-schedule.cache_tokens // block)))
+            states = schedule.batch_size * internals.mamba_groups()
+            blocks = -(-schedule.cache_tokens // block) + states
+            stack.enter_context(internals.at_most_blocks(blocks))
         if not schedule.graphs and getattr(internals.runner, "cudagraph_manager", None):
             stack.enter_context(internals.without_graphs())
         return stack

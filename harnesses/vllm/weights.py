@@ -1,5 +1,6 @@
 """Find each tensor of a checkpoint in a vLLM model's fused and sharded parameters."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+from harnesses.models.hybrid import is_hybrid
 from harnesses.vllm import compat
 from harnesses.vllm.settings import LOAD_FORMAT
 
@@ -22,7 +24,7 @@ class Piece:
     shape: tuple[int, ...]  # Of the whole tensor.
     dim: int | None = None  # Along which the tensor-parallel ranks' parts join.
     copies: int = 1  # Neighbouring ranks that hold the same part.
-    halves: bool = False  # Each part is a piece of the gate, and then one of the up projection.
+    sections: tuple[int, ...] = ()  # Each part has its share of several, such as gate and up.
 
     def whole(self) -> Tensor:
         group = get_tp_group()
@@ -32,8 +34,9 @@ class Piece:
             gathered = group.all_gather(self.local.contiguous()[None], dim=0)
             parts = list(gathered[group.rank_in_group % self.copies :: self.copies])
         dim = self.dim or 0
-        if self.halves:
-            parts = [part.chunk(2, dim)[half] for half in (0, 1) for part in parts]
+        if self.sections:
+            shares = zip(*(part.split(self.sections, dim) for part in parts), strict=True)
+            parts = [share for section in shares for share in section]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
         return joined.narrow(dim, 0, self.shape[dim])  # Less the vocabulary's padding.
 
@@ -61,7 +64,14 @@ def find_pieces(network: Any, config: Any) -> dict[str, Piece]:
     for path, module in network.named_modules():
         if compat.module_kind(module) == "mixture":
             pieces |= _experts(path, module, config)
+    if is_hybrid(config):
+        return {_hybrid_name(name): piece for name, piece in pieces.items()}
     return pieces
+
+
+def _hybrid_name(name: str) -> str:
+    name = re.sub(r"^model\.", "backbone.", name).replace("embed_tokens", "embeddings")
+    return re.sub(r"\.A$", ".A_log", name)
 
 
 def _dense(
@@ -77,6 +87,11 @@ def _dense(
     elif name == "gate_up_proj":
         for half, part in zip(("gate", "up"), local.chunk(2), strict=True):
             yield f"{parent}.{half}_proj.{leaf}", _sharded(part, 0)
+    elif name in ("in_proj", "conv1d"):
+        sections = tuple(module.output_partition_sizes)
+        yield f"{path}.{leaf}", _sharded(local, 0, sections=sections)
+    elif name == "up_proj" or path.endswith((".mixer", ".mixer.norm")):
+        yield f"{path}.{leaf}", _sharded(local, 0)
     elif name in ("embed_tokens", "lm_head"):
         yield f"{path}.{leaf}", Piece(local, (config.vocab_size, local.shape[1]), 0)
     elif compat.module_kind(module) == "row_parallel_linear" and leaf == "weight":
@@ -91,17 +106,19 @@ def _experts(path: str, block: Any, config: Any) -> Iterator[tuple[str, Piece]]:
     first, second = experts.w13_weight.data, experts.w2_weight.data
     split = experts.expert_map is None  # Every rank has a slice of each expert, not whole ones.
     if config.model_type == "granitemoe":
-        yield f"{path}.input_linear.weight", _sharded(first, 1 if split else 0, halves=split)
+        halves = (second.shape[2],) * 2 if split else ()
+        yield f"{path}.input_linear.weight", _sharded(first, 1 if split else 0, sections=halves)
         yield f"{path}.output_linear.weight", _sharded(second, 2 if split else 0)
         return
     for index, expert in enumerate(compat.local_experts(block)):
-        gate, up = first[index].chunk(2)
-        for name, part, dim in ("gate", gate, 0), ("up", up, 0), ("down", second[index], 1):
+        *gate, up = first[index].split(second.shape[2])  # Squared ReLU has no gate.
+        parts = *(("gate", it, 0) for it in gate), ("up", up, 0), ("down", second[index], 1)
+        for name, part, dim in parts:
             piece = _sharded(part, dim) if split else Piece(part, tuple(part.shape))
             yield f"{path}.experts.{expert}.{name}_proj.weight", piece
 
 
-def _sharded(local: Tensor, dim: int, copies: int = 1, halves: bool = False) -> Piece:
+def _sharded(local: Tensor, dim: int, copies: int = 1, sections: tuple[int, ...] = ()) -> Piece:
     shape = list(local.shape)
     shape[dim] *= get_tp_group().world_size // copies
-    return Piece(local, tuple(shape), dim, copies, halves)
+    return Piece(local, tuple(shape), dim, copies, sections)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
 
 from harnesses.vllm import compat
 
@@ -32,7 +33,9 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """Keep the size that a GPU has."""
+        """Keep the size that a GPU has, which for a hybrid is enough for a Mamba state."""
+        if vllm_config.model_config.is_hybrid:
+            Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
