@@ -40,6 +40,7 @@ __all__ = [
     "Transfer",
     "UsageError",
     "Work",
+    "tie_size",
 ]
 
 # Plain text, a chat of {"role", "content"} turns, or token ids.
@@ -259,6 +260,11 @@ class SideFacts:
     settings: dict[str, Any] = field(default_factory=dict)  # The engine's own, as JSON values.
     # What each linear module stores and computes in, such as ("bf16", "mxfp8").
     precision: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+
+
+def tie_size(top_k: int) -> int:
+    """Tied routers score this many adjacent experts alike, so that top-k cuts through a group."""
+    return next(size for size in range(3, top_k + 4) if top_k % size)
 
 
 class Harness(ABC):

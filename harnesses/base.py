@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from certify.protocol import Harness, Job, Progress, Rank, Setup, SideFacts, Transfer
+from certify.protocol import Harness, Job, Progress, Rank, Setup, SideFacts, Transfer, tie_size
 from harnesses import platform
 from harnesses.distributed import Bridge
 from harnesses.kernels import Kernels
@@ -146,7 +146,7 @@ class TorchHarness(Harness):
             names = sorted(name for name in self.weight_names() if name.endswith(ROUTERS))
             self._untied = {name: self.read_weight(name).clone() for name in names}
         for name, weight in self._untied.items():
-            size = 3 if self.architecture.num_experts_per_tok % 3 else 4
+            size = tie_size(self.architecture.num_experts_per_tok)
             firsts = torch.arange(len(weight), device=weight.device) // size * size
             self.write_weight(name, weight[firsts] if tied else weight)
         self.weights_changed()

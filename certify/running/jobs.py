@@ -82,7 +82,7 @@ class Generator:
             requests = [replace(it, forced=self.sampled.get(it.id, it.forced)) for it in requests]
         job = Job(requests, scenario.sampling, scenario.generation)
         outcome = run_scenario(side, "generate", job, scenario)
-        unmet = []
+        unmet = scenario.audit(outcome)
         for request, completion in zip(requests, outcome.completions, strict=True):
             first = self.sampled.setdefault(request.id, tuple(completion.tokens.tolist()))
             shared = common_prefix(np.array(first), completion.tokens)

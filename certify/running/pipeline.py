@@ -83,7 +83,8 @@ class Pipeline:
     def _yardstick(self, workload: Workload) -> Yardstick:
         reference = self.sides.open["reference"]
         synthetic = self.config.model.weights == "synthetic"
-        job = accuracy_job(workload, None if synthetic else reference.ask("encode_text", PASSAGE))
+        passage = None if synthetic else reference.ask("encode_text", PASSAGE)
+        job = accuracy_job(workload, passage, thorough=self.config.suite != "quick")
         with self.display.stage("computing the reference", 2 * job.tokens):
             return Yardstick.make(reference, self.config, job)
 

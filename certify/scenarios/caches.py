@@ -23,9 +23,10 @@ def prefix_cache(planner: Planner, long: Request) -> None:
     planner.fits(f"a cached prefix of {LONGEST_PREFIX:,} tokens", LONGEST_PREFIX + 3 * NEW_TOKENS)
     planner.add("cold-cache", [long], expectations=[expect.COLD])
     planner.add("warm-cache", [long], WARM, expectations=[_hits(planner, [len(long.prompt) - 1])])
-    cuts = [n for n in (LONGEST_PREFIX, 1024, 512, 333, 256, 128, 21) if n < len(long.prompt)]
+    cuts = [n for n in (LONGEST_PREFIX, 1024, 512, 333, 256, 128, 64, 21) if n < len(long.prompt)]
     requests = [planner.request(long.prompt[:n] + planner.noise(11), 8) for n in cuts or [1]]
-    planner.add("partly-warm-cache", requests, WARM, expectations=[_hits(planner, cuts)])
+    together = Schedule(min(4, planner.most_requests), warm=True)
+    planner.add("partly-warm-cache", requests, together, expectations=[_hits(planner, cuts)])
 
 
 def chunks(planner: Planner, long: Request, ragged: Sequence[Request]) -> None:
@@ -33,7 +34,7 @@ def chunks(planner: Planner, long: Request, ragged: Sequence[Request]) -> None:
     planner.add("aligned-chunks", [long], Schedule(1, token_budget=64))
     planner.add("off-grid-chunks", ragged, Schedule(4, token_budget=61))
     budget = 37
-    tails = [planner.request(budget + n, 4) for n in (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32)]
+    tails = [planner.request(budget + n, 2) for n in (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32)]
     planner.add("short-chunks", tails, Schedule(1, token_budget=budget))
 
 
@@ -45,7 +46,8 @@ def preemption(planner: Planner) -> None:
     count, unit = 6, math.ceil(32 / planner.block) * planner.block
     requests = [planner.request(unit - 6 - index, 48) for index in range(count)]
     # With large blocks, the new tokens are few beside the prompt, but they open a block each.
-    planner.add("preemption", requests, Schedule(count, cache_tokens=(count + 2) * unit))
+    schedule = Schedule(count, cache_tokens=(count + 2) * unit)
+    planner.add("preemption", requests, schedule, together=True)
 
 
 def across_updates(planner: Planner) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from certify.config.schema import Role
-from certify.protocol import Activity
+from certify.protocol import Activity, Request
 from certify.scenarios.scenario import Expectation
 
 # Every scenario carries these two: without them the sides would not be independent.
@@ -77,13 +77,19 @@ def decoded_at(most: int) -> Expectation:
     return Expectation("generation", f"decoding skipped a row count from 1 to {most}", holds)
 
 
-def launched(role: Role, counts: Sequence[int], slack: int = 0) -> Expectation:
-    """For each of the counts, some pass had that many rows, or at most `slack` more."""
-
-    def holds(activity: Activity) -> bool:
-        rows = {launch.rows for launch in activity.launches}
-        return all(rows.intersection(range(count, count + slack + 1)) for count in counts)
-
+def stepped(requests: Sequence[Request]) -> Expectation:
+    """Every new token of the longest request but its first took a decode step."""
+    steps = max(request.new_tokens for request in requests) - 1
     return Expectation(
-        role, f"{role} skipped a row count from {min(counts):,} to {max(counts):,}", holds
+        "generation",
+        f"generation took fewer than {steps} decode steps",
+        lambda activity: sum(launch.decode for launch in activity.launches) >= steps,
+    )
+
+
+def launched(role: Role, counts: Sequence[int]) -> Expectation:
+    return Expectation(
+        role,
+        f"{role} skipped a row count from {min(counts):,} to {max(counts):,}",
+        lambda activity: {launch.rows for launch in activity.launches} >= set(counts),
     )

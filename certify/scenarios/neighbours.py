@@ -1,12 +1,15 @@
 """The same requests in other company, in other layouts, and in another process."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from certify.protocol import Request, Schedule
+import numpy as np
+
+from certify.protocol import Outcome, Request, Schedule, tie_size
 from certify.scenarios.planner import Planner
 
-NEW_TOKENS = 12
+NEW_TOKENS = 8
 LENGTHS = (97, 2, 191, 33, 257, 15, 64)
 
 
@@ -40,9 +43,25 @@ def shared_prefix(planner: Planner) -> None:
 def tied_routers(planner: Planner) -> None:
     requests = ragged(planner)  # Other weights give other bits, so the ids are new.
     if planner.workload.experts:
-        planner.add("tied-routers", requests, Schedule(5), Schedule(2), tied_routers=True)
+        planner.add(
+            "tied-routers", requests, Schedule(5), Schedule(2), tied_routers=True, audit=_tied
+        )
     else:
         planner.skip("tied-routers", "the model has no experts")
+
+
+def _tied(outcome: Outcome) -> list[str]:
+    """Experts that tie are chosen together, so a token's choices fall into few groups."""
+    if outcome.routing is None:
+        return ["generation reported no routing, which would show the ties"]
+    choices = np.concatenate(outcome.routing)
+    choices = choices[choices[..., 0] >= 0]
+    top_k = choices.shape[1]
+    size = tie_size(top_k)
+    groups = 1 + np.count_nonzero(np.diff(choices // size), axis=1)
+    # The last group of experts may be short, and let a token reach into one more.
+    few = groups <= math.ceil(top_k / size) + (choices[:, -1] > choices.max() - size)
+    return [] if few.mean() > 0.99 else ["router scores did not tie"]
 
 
 def fresh_process(planner: Planner, requests: Sequence[Request]) -> None:

@@ -14,6 +14,7 @@ from certify.scenarios.scenario import Expectation, Plan, Scenario, Workload
 Demand = tuple[Role, Feature, Expectation | None]  # A feature, and the proof that it was used.
 
 ALONE = Schedule(1)
+UNLIMITED = 2**31
 WORDS: dict[Feature, str] = {
     "batching": "batching",
     "gradients": "gradients",
@@ -31,11 +32,29 @@ WORDS: dict[Feature, str] = {
 class Planner:
     def __init__(self, workload: Workload, plan: Plan) -> None:
         self.workload, self.plan = workload, plan
-        self.context = workload.context
-        self.block = workload.capabilities["generation"].cache_block
+        engine = workload.capabilities["generation"]
+        self.block = engine.cache_block
+        self.most_rows = engine.most_rows or UNLIMITED
+        requests = (engine.most_requests or UNLIMITED) if self.has("generation", "batching") else 1
+        self.most_requests = min(requests, self.most_rows)
+        lengths = [workload.context, *(it.most_tokens for it in workload.capabilities.values())]
+        if not self.has("generation", "chunked_prefill"):
+            lengths.append(engine.most_rows)
+        self.context = min(filter(None, lengths))
         taken = (request.id for scenario in plan.scenarios for request in scenario.requests)
         self._ids = itertools.count(max(taken, default=-1) + 1)
         self._texts = itertools.count()
+
+    @property
+    def limits(self) -> str:
+        """The reason for whatever the limits rule out."""
+        limits = {
+            "requests in a pass": self.most_requests,
+            "rows in a pass": self.most_rows,
+            "tokens in a sequence": self.context,
+        }
+        words = (f"{most:,} {what}" for what, most in limits.items() if most < UNLIMITED)
+        return f"the settings allow {', '.join(words)}"
 
     def has(self, role: Role, feature: Feature) -> bool:
         return feature in self.workload.capabilities[role].features
@@ -58,11 +77,13 @@ class Planner:
         scoring: Schedule = ALONE,
         expectations: Sequence[Expectation] = (),
         to: list[Scenario] | None = None,
+        together: bool = False,
         **fields: Any,
     ) -> None:
         """Add a scenario, expecting to see whatever its schedules ask for, or say why not.
 
-        `to` is a list that takes it in place of the plan's own. `fields` are the scenario's.
+        `to` is a list that takes it in place of the plan's own. With `together`, it is of use
+        only if all its requests start in one pass. `fields` are the scenario's.
         """
         scenario = Scenario(name, requests, self.workload.sampling, generation, scoring)
         scenario = replace(scenario, **fields)
@@ -72,6 +93,10 @@ class Planner:
                 self.skip(name, f"the {role} engine, as configured, has no {WORDS[feature]}")
                 return
         if not self.fits(name, max(request.positions.stop for request in requests)):
+            return
+        rows = sum(len(request.prompt) for request in requests)
+        if together and (len(requests) > self.most_requests or rows > self.most_rows):
+            self.skip(name, self.limits)
             return
         proofs = [proof for _, _, proof in demands if proof]
         schedules: dict[Role, Schedule] = {"generation": generation, "training": scoring}

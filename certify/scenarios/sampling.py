@@ -1,12 +1,11 @@
 """Each way of processing logits, alone and together, whatever the config samples with."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from certify.protocol import Completion, Sampling, Schedule
+from certify.protocol import Outcome, Sampling, Schedule
 from certify.scenarios.planner import Planner
 
 ROUNDING = 1e-3
@@ -29,10 +28,10 @@ def sampling(planner: Planner) -> None:
         planner.add(name, requests, Schedule(12), Schedule(5), sampling=chosen, audit=audit)
 
 
-def _audit(sampling: Sampling, completions: Sequence[Completion]) -> list[str]:
+def _audit(sampling: Sampling, outcome: Outcome) -> list[str]:
     """The sides also agree when both ignore a setting."""
     # Without a temperature, this is the share of the probability that truncation kept.
-    kept = np.exp(np.concatenate([it.logprobs - it.processed for it in completions]))
+    kept = np.exp(np.concatenate([it.logprobs - it.processed for it in outcome.completions]))
     if sampling.processes and (np.abs(kept - 1) < ROUNDING).all():
         return ["the sampling settings changed no logprob"]
     if sampling.top_k is None and sampling.top_p < 1 and (kept < sampling.top_p - ROUNDING).any():

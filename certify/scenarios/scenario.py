@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from certify.config.schema import Role
-from certify.protocol import Activity, Capabilities, Completion, Request, Sampling, Schedule
+from certify.protocol import Activity, Capabilities, Outcome, Request, Sampling, Schedule
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Scenario:
     fresh_process: bool = False  # Both sides restart before it.
     tied_routers: bool = False  # On both sides, experts' router rows are equal in groups.
     # For what only generation's results can show: it returns the complaints.
-    audit: Callable[[Sequence[Completion]], list[str]] = lambda completions: []
+    audit: Callable[[Outcome], list[str]] = lambda outcome: []
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from certify.scenarios import caches, neighbours, sweeps
+from certify.scenarios import caches, lengths, neighbours, sweeps
 from certify.scenarios.planner import Planner
 from certify.scenarios.quick import quick
 from certify.scenarios.sampling import sampling
@@ -27,11 +27,11 @@ def thorough(workload: Workload, full: bool) -> Plan:
     sweeps.row_counts(planner)
     sweeps.small_row_counts(planner)
     sweeps.many_responses(planner)
-    sweeps.positions(planner)
-    sweeps.long_context(planner)
-    sweeps.large_row_counts(planner, per_doubling=16 if full else 8)
+    lengths.positions(planner)
+    lengths.long_context(planner)
+    sweeps.large_row_counts(planner, per_doubling=12 if full else 6)
     if full:
-        sweeps.whole_context(planner)
+        lengths.whole_context(planner)
     plan.scenarios.append(repeat)  # Late, so that whatever the rest left behind shows.
     neighbours.fresh_process(planner, ragged)
 

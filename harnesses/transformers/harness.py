@@ -24,7 +24,7 @@ from harnesses import platform
 from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
 from harnesses.grpo import MasterAdam, clipped_loss
-from harnesses.models.architecture import check_invariant
+from harnesses.models.architecture import check_invariant, expert_count
 from harnesses.models.hybrid import is_hybrid
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
@@ -84,7 +84,7 @@ class TransformersHarness(TorchHarness):
             check_invariant(self.architecture)
         elif side.kernels:
             raise UsageError(f"{role}.kernels needs {role}.stack=invariant, not {side.stack}.")
-        elif self.setup.config.precision.router == "fp64":
+        elif self.setup.config.precision.router == "fp64" and expert_count(self.architecture):
             raise UsageError("Stock Transformers has no float64 router. Use precision.router=fp32.")
         config = self.setup.config
         if config.placement == "colocated" and side.options != config.training.options:
@@ -137,6 +137,8 @@ class TransformersHarness(TorchHarness):
         with (
             self.recording(job) as recorder,
             torch.set_grad_enabled(job.schedule.gradients),
+            # No backward pass follows, so the autograd graph need keep no activations.
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
             planted_difference(first_layer) if job.control else nullcontext(),
         ):
             for batch in job.batches():
