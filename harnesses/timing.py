@@ -68,6 +68,7 @@ class Head:
     ) -> None:
         sampling = job.sampling
         self.vocabulary, self.kernels, self.processes = vocabulary, kernels, sampling.processes
+        self.device = device
         self.processing = sampling.temperature, sampling.top_k, sampling.top_p
         # Ranks that share a request must draw the same token.
         self.generator = torch.Generator(device).manual_seed(sampling.seed)

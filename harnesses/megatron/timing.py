@@ -13,10 +13,10 @@ from harnesses.megatron.scoring import Microbatch
 from harnesses.timing import Head, Stopwatch, drop_gradients, now
 
 
-def time_generation(engine: Any, job: Job, head: Head, device: torch.device) -> dict[Work, Lap]:
+def time_generation(engine: Any, job: Job, head: Head) -> dict[Work, Lap]:
     """Every rank has the same requests, and so runs the same number of passes."""
     engine.reset()
-    stopwatch = Stopwatch(job, device)
+    stopwatch = Stopwatch(job, head.device)
 
     def around(run: Pass) -> AbstractContextManager:
         stopwatch.before_pass(len(run.spans), sum(rows for *_, rows in run.spans), run.graph)
@@ -38,11 +38,9 @@ def time_generation(engine: Any, job: Job, head: Head, device: torch.device) -> 
     return stopwatch.stop()
 
 
-def time_training(
-    network: Any, job: Job, head: Head, alignment: int, device: torch.device
-) -> dict[Work, Lap]:
+def time_training(network: Any, job: Job, head: Head, alignment: int) -> dict[Work, Lap]:
     """One microbatch. Without Megatron's data-parallel wrapper, no gradient is reduced."""
-    batch = Microbatch.of(job.requests, False, alignment)
+    batch, device = Microbatch.of(job.requests, False, alignment), head.device
     tokens, positions = (
         torch.tensor(it, device=device) for it in (batch.tokens, batch.keys[..., 1])
     )

@@ -8,6 +8,7 @@ from certify.config.load import load_config
 from certify.inputs.model import resolve_model, tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
 from certify.report import SIGNATURE_FILE
+from certify.report.precision import PrecisionAudit
 from certify.report.provenance import input_digests
 from certify.report.schema import Provenance, Source
 from certify.signing.keys import KEY_VARIABLE, create_key, own_key_path
@@ -133,7 +134,8 @@ def ran_with(*overrides, **digests):
     config = load_config("tiny-dense", overrides)
     digests |= input_digests(config, load_prompts(config.prompts))
     provenance = Provenance(source=None, digests=digests)
-    return {"config": config.model_dump(mode="json"), "provenance": provenance}
+    audit = PrecisionAudit(modules=[])
+    return {"config": config.model_dump(mode="json"), "provenance": provenance, "precision": audit}
 
 
 @pytest.mark.parametrize("key", ["prompts", "precision.recipe"])
