@@ -36,13 +36,17 @@ def check_recipe(setup: Setup, device: torch.device) -> list[str]:
             "activation instead."
         )
     notes = ["MXFP8 matmuls are emulated: BF16 kernels multiply the dequantised operands"]
-    if _updates(setup):
+    if role == "training" and refits(setup):
         notes.append("gradients pass straight through MXFP8, unquantised, to BF16 master weights")
     return notes
 
 
 def apply_recipe(setup: Setup, network: Any) -> None:
-    quantise_modules(network, _modules(setup), masters=_updates(setup))
+    quantise_modules(network, _modules(setup), masters=setup.role == "training" and refits(setup))
+
+
+def refits(setup: Setup) -> bool:
+    return setup.config.steps > 0 or setup.config.suite == "full"
 
 
 def sides_agree(model: Model) -> bool:
@@ -82,10 +86,6 @@ def _joined(formats: tuple[str, ...]) -> str:
 
 def _modules(setup: Setup) -> dict[str, str]:
     return setup.model.mxfp8.get(setup.role, {})
-
-
-def _updates(setup: Setup) -> bool:
-    return setup.role == "training" and (setup.config.steps > 0 or setup.config.suite == "full")
 
 
 def _has_mxfp8(device: torch.device) -> bool:

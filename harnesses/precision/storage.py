@@ -77,9 +77,9 @@ def storage_of(parameter: Tensor) -> Mxfp8Tensor | None:
 
 @torch.no_grad()
 def requantise(network: Any) -> None:
-    """After an update, bring the storage up to date with the masters."""
+    """Bring the storage up to date with the masters, once they have changed."""
     for parameter in network.parameters():
-        if (stored := storage_of(parameter)) is not None:
+        if (stored := storage_of(parameter)) is not None and not is_placeholder(parameter):
             _store(stored, parameter)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import harnesses.kernels
 from harnesses.kernels import AttentionBatch, Kernels
+from harnesses.kernels.mxfp8_linear import Mxfp8Weight, mxfp8_of
 
 # The arguments that have an entry for each row.
 ROWS = {
@@ -66,11 +67,15 @@ class Call:
         values = dict(self.arguments)
         if batch := values.pop("batch", None):
             values |= {f"batch.{name}": value for name, value in vars(batch).items()}
-        return pack(values, notes | {"operator": self.operator})
+        # A weight's precision is no part of its tensor, whose own memory may be gone.
+        mxfp8 = {name: it.values(v.detach()) for name, v in values.items() if (it := mxfp8_of(v))}
+        return pack(values | mxfp8, notes | {"operator": self.operator, "mxfp8": list(mxfp8)})
 
     @classmethod
     def from_bytes(cls, data: bytes, device: torch.device) -> tuple["Call", dict[str, Any]]:
         values, notes = unpack(data, device)
+        for name in notes.get("mxfp8", ()):
+            values[name].mxfp8 = Mxfp8Weight(None)
         batch = {n[6:]: values.pop(n) for n in list(values) if n.startswith("batch.")}
         if batch:
             values["batch"] = AttentionBatch(**batch)

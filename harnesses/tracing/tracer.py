@@ -145,6 +145,8 @@ class Tracer:
             self.experts, self.activated = Call.bind(operator, args, kwargs), False
         result = run(operator, *args, **kwargs)
         self.called(kernels, operator, args, kwargs, result)
+        if self.frame is None:  # A probe of this call, or of one within it, ended the watch.
+            return result
         block = re.sub(r"(layers\.\d+\.[^.]+).*", r"\1", self.path)
         if operator == "rope" and self.rotated < 2:
             self.record(("q_rope", "k_rope")[self.rotated], result.detach(), block)

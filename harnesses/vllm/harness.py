@@ -13,7 +13,9 @@ from harnesses.base import TorchHarness
 from harnesses.models.architecture import check_invariant, expert_count
 from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
+from harnesses.precision.storage import requantise
 from harnesses.vllm import compat, invariant, settings
+from harnesses.vllm.precision import quantise_model
 from harnesses.vllm.probes import RouteLog, WatchedCalls
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class VllmHarness(TorchHarness):
         roles=("generation",),
         dtypes=("bf16", "fp16", "fp32"),
         parallelism=("tp", "pp", "ep", "etp"),
+        recipes=True,
         router_replay=True,
         updates=True,
         timing=True,
@@ -49,6 +52,7 @@ class VllmHarness(TorchHarness):
             router = torch.float64 if setup.config.precision.router == "fp64" else torch.float32
             slices = setup.config.row_slices, setup.config.expert_slices
             self._arithmetic = invariant.Arithmetic(self.kernels, *slices, router)
+            self._arithmetic.quantise = partial(quantise_model, setup, self.substitutions)
             invariant.use(self._arithmetic)
         compat.inspect_models_in_process()
         with settings.engine_config(setup, self.architecture) as config:
@@ -191,6 +195,7 @@ class VllmHarness(TorchHarness):
     def weights_changed(self) -> None:
         from harnesses.vllm.stepping import drop_prefix_cache
 
+        requantise(self.network)
         drop_prefix_cache(self.engine)
 
     def _step(self) -> "Stepper":

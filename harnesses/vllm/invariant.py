@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -22,6 +23,7 @@ class Arithmetic:
     row_slices: int | None = None  # Over all ranks. None is one for each.
     expert_slices: int | None = None
     router_dtype: torch.dtype = torch.float32
+    quantise: Callable[[Any], None] = lambda model: None  # Before the model first runs.
     operators: set[str] = field(default_factory=set)  # Those installed on this rank, once loaded.
 
 
@@ -169,6 +171,7 @@ def _install(runner: Any) -> None:
         device=runner.device,
     )
     _arithmetic.operators = forwards.install(runner.model)
+    _arithmetic.quantise(runner.model)
     if runner.sampler is not None:
         logprobs.install(runner.sampler, kernels, runner.device)
         _arithmetic.operators.add("logprobs")

@@ -16,6 +16,7 @@ from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
 from harnesses.vllm import compat
 from harnesses.vllm.attention import PagedAttention
+from harnesses.vllm.precision import plain
 
 OPERATORS = {
     "head": ["linear"],
@@ -163,7 +164,7 @@ def _gather(ranks: int) -> Any:
 
 def _parameters(linear: Any) -> tuple[Tensor, Tensor | None]:
     """Plain tensors: vLLM's parameter classes intercept every operation in Python."""
-    return linear.weight.data, None if linear.bias is None else linear.bias.data
+    return plain(linear.weight), None if linear.bias is None else linear.bias.data
 
 
 def _as_linear_output(linear: Any, x: Tensor, y: Tensor) -> Any:
