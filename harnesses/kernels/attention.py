@@ -1,7 +1,11 @@
 """Causal, grouped-query attention over packed or paged keys."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
@@ -45,6 +49,13 @@ def _backward(
     offsets, key_offsets = batch.query_offsets.tolist(), batch.key_offsets.tolist()
     for sequence, length in enumerate(batch.key_lengths.tolist()):
         end, first_key = offsets[sequence + 1], key_offsets[sequence]
+        if q.is_cuda and q.itemsize == 2 and 0 < length <= end - offsets[sequence]:
+            rows, keys = slice(end - length, end), slice(first_key, first_key + length)
+            of_q, of_k, of_v = _flash_backward(grad[rows], q[rows], k[keys], v[keys], scale)
+            grad_q[rows] = of_q
+            grad_k[keys] += of_k
+            grad_v[keys] += of_v
+            continue
         for start in range(max(offsets[sequence], end - length), end, _BACKWARD_QUERIES):
             rows = slice(start, min(start + _BACKWARD_QUERIES, end))
             keys = slice(first_key, first_key + length - (end - rows.stop))
@@ -53,6 +64,18 @@ def _backward(
             grad_k[keys] += of_k
             grad_v[keys] += of_v
     return grad_q, grad_k, grad_v
+
+
+def _flash_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float
+) -> Sequence[Tensor]:
+    """A whole sequence through PyTorch's fused attention, which holds no scores."""
+    leaves = [it.detach().requires_grad_() for it in (q, k, v)]
+    # cuDNN would build a plan for each new length.
+    with torch.enable_grad(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        heads = (it.contiguous()[None].transpose(1, 2) for it in leaves)
+        result = scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
+    return torch.autograd.grad(result, leaves, grad[None].transpose(1, 2))
 
 
 @derivative_of

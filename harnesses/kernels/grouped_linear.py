@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
@@ -72,9 +73,21 @@ def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
             yield expert, slice(start, end)
 
 
+def _aligned(weight: Tensor) -> bool:
+    """Whether the rows of all operands start at multiples of 16 bytes, as `grouped_mm` needs."""
+    sizes = weight.data_ptr() % 16, weight.shape[1] % 8, weight.shape[2] % 8
+    return weight.is_contiguous() and not any(sizes)
+
+
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, offsets: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
+    if x.is_cuda and x.dtype == torch.bfloat16 and len(x) and _aligned(weight):
+        grad, ends = grad.contiguous(), offsets[1:].clone()
+        # PyTorch does not write the rows after the last expert's.
+        unowned = torch.arange(len(x), device=x.device)[:, None] >= offsets[-1]
+        grad_x = grouped_mm(grad, weight, offs=ends).masked_fill_(unowned, 0)
+        return grad_x, grouped_mm(grad.T, x.contiguous(), offs=ends)
     grad_x, grad_weight = torch.zeros_like(x), torch.zeros_like(weight)
     for expert, rows in _groups(offsets):
         grad_x[rows], grad_weight[expert] = linear_backward(grad[rows], x[rows], weight[expert])[:2]

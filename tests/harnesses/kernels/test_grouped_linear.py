@@ -31,7 +31,9 @@ def test_rows_have_the_bits_of_linear_and_the_rest_are_zeros(inputs):
     checks.assert_same_bits(grouped(x, weight), by_expert(linear, x, weight))
 
 
-def test_matches_float64(inputs):
+@pytest.mark.parametrize(("columns", "depth"), [(67, 203), (72, 208)])
+def test_matches_float64(randn, columns, depth):
+    inputs = randn(163, depth), randn(5, columns, depth)
     checks.assert_matches_float64(
         grouped, lambda *leaves: by_expert(torch.nn.functional.linear, *leaves), *inputs
     )
