@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from harnesses.kernels.dispatch import INDICES, check
+from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
-from harnesses.kernels.mxfp8_linear import with_mxfp8
+from harnesses.kernels.mxfp8_linear import mxfp8_of, with_mxfp8
 from harnesses.kernels.row_parallel_linear import Gather
 from harnesses.kernels.squared_relu import squared_relu
 from harnesses.kernels.swiglu import swiglu
@@ -36,7 +36,7 @@ def experts(
     For expert tensor parallelism, `slices` and `gather` fold the second product as they do in
     `row_parallel_linear`. That waits for the device.
     """
-    parts = with_mxfp8(grouped_linear), swiglu, squared_relu
+    parts = with_mxfp8(grouped_linear), swiglu, squared_relu, True
     return experts_from(*parts, x, ids, probs, w1, w2, activation, first_expert, slices, gather)
 
 
@@ -44,6 +44,7 @@ def experts_from(
     grouped_linear: Callable[..., Tensor],
     swiglu: Callable[..., Tensor],
     squared_relu: Callable[..., Tensor],
+    fuse: bool,
     x: Tensor,
     ids: Tensor,
     probs: Tensor,
@@ -54,7 +55,7 @@ def experts_from(
     slices: int = 1,
     gather: Gather | None = None,
 ) -> Tensor:
-    """`experts`, made of the given operators."""
+    """`experts`, made of the given operators. With `fuse`, a GPU may do without them."""
     if activation not in ("swiglu", "squared_relu"):
         raise ValueError(f"experts: unknown activation {activation!r}. Use swiglu or squared_relu.")
     gated = activation == "swiglu"
@@ -65,6 +66,11 @@ def experts_from(
     check("experts: w2", w2, ("E", width, "I"), (x.dtype,), beside=x)
     count, _, inner = w2.shape
     check("experts: w1", w1, (count, 2 * inner if gated else inner, width), (x.dtype,), beside=x)
+
+    whole = slices == 1 and gather is None
+    if fuse and whole and _fusable(x, probs, w1, w2):
+        w1, w2 = unit_stride(w1), unit_stride(w2)
+        return backend(x).experts(unit_stride(x), ids, probs, w1, w2, first_expert)
 
     local = ids.flatten() - first_expert
     # Slots of other ranks' experts sort after the last offset, where grouped_linear gives zeros.
@@ -78,8 +84,14 @@ def experts_from(
         hidden = swiglu(hidden[:, :inner], hidden[:, inner:], sorted_probs)
     else:
         hidden = squared_relu(hidden, sorted_probs)
-    if slices == 1 and gather is None:
+    if whole:
         outputs = grouped_linear(hidden, w2, offsets)
     else:
         outputs = with_mxfp8(row_parallel_grouped_linear)(hidden, w2, offsets, slices, gather)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).view(*ids.shape, width)
+
+
+def _fusable(x: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> bool:
+    """The fused kernels keep nothing for a backward pass, and quantise nothing."""
+    trains = torch.is_grad_enabled() and any(it.requires_grad for it in (x, probs, w1, w2))
+    return x.is_cuda and w2.numel() > 0 and not (trains or mxfp8_of(w1) or mxfp8_of(w2))

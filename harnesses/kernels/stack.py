@@ -42,13 +42,14 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
     "logprobs": logprobs,
 }
 OPERATORS = tuple(_BUILT_IN)
+_INSIDE_EXPERTS = ("linear", "grouped_linear", "swiglu", "squared_relu")
 
 
 class Kernels:
     """One attribute for each of `OPERATORS`, which runs its replacement or else the built-in.
 
-    A replacement turns off any fusion that contains it. The built-in functions know nothing of
-    any stack, so a replacement may wrap the one that it replaces.
+    A replacement turns off any fusion that contains it, and overriding `call` turns off all. The
+    built-in functions know nothing of any stack, so a replacement may wrap the one it replaces.
 
     Attributes:
         calls: How often each operator was called, by the engine or by another operator.
@@ -83,8 +84,8 @@ class Kernels:
         for name in OPERATORS:
             setattr(self, name, self._entry(name))
 
-        parts = self.grouped_linear, self.swiglu, self.squared_relu
-        self._functions = _BUILT_IN | {"experts": partial(experts_from, *parts)}
+        self._fuses = replacements.keys().isdisjoint(_INSIDE_EXPERTS)
+        self._functions = _BUILT_IN | {"experts": self._experts}
         if "linear" in replacements:
             self._functions["grouped_linear"] = partial(unfused_grouped_linear, self.linear)
             self._functions["row_parallel_linear"] = self._unfused_row_parallel_linear
@@ -102,6 +103,11 @@ class Kernels:
 
     def _entry(self, operator: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call(operator, *args, **kwargs)
+
+    def _experts(self, *args: Any, **kwargs: Any) -> Tensor:
+        observed = getattr(self.call, "__func__", None) is not Kernels.call
+        parts = self.grouped_linear, self.swiglu, self.squared_relu
+        return experts_from(*parts, self._fuses and not observed, *args, **kwargs)
 
     def _unfused_row_parallel_linear(
         self,

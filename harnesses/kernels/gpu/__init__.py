@@ -15,6 +15,7 @@ from harnesses.kernels.gpu.attention import attention
 from harnesses.kernels.gpu.causal_conv import causal_conv
 from harnesses.kernels.gpu.combine import combine
 from harnesses.kernels.gpu.exp import exp
+from harnesses.kernels.gpu.experts import experts
 from harnesses.kernels.gpu.gated_rms_norm import gated_rms_norm
 from harnesses.kernels.gpu.grouped_matmul import grouped_matmul
 from harnesses.kernels.gpu.log_softmax import log_softmax_at
@@ -31,6 +32,7 @@ __all__ = [
     "combine",
     "dequantise",
     "exp",
+    "experts",
     "gated_rms_norm",
     "grouped_matmul",
     "log_softmax_at",

@@ -10,6 +10,17 @@ from harnesses.kernels.gpu.launch import ceil_div, launch
 _ROWS, _COLUMNS = 4, 256
 
 
+@triton.jit
+def activate(value: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """SwiGLU in float32, or squared ReLU if `up` is None."""
+    if up is None:
+        value = tl.where(value <= 0.0, 0.0, value)
+        value *= value
+    else:
+        value = tl.div_rn(value, 1.0 + accurate_exp(-value)) * up
+    return value
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["probs"])
 def _activation(
     out: tl.tensor,
@@ -29,11 +40,9 @@ def _activation(
     inside = (row < rows) & (column < width)
     value = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     if up is None:
-        value = tl.where(value <= 0.0, 0.0, value)
-        value *= value
+        value = activate(value, None)
     else:
-        factor = tl.load(up + row * up_stride + column, inside, 0.0).to(tl.float32)
-        value = tl.div_rn(value, 1.0 + accurate_exp(-value)) * factor
+        value = activate(value, tl.load(up + row * up_stride + column, inside, 0.0).to(tl.float32))
     if probs is not None:
         value *= tl.load(probs + row, row < rows, 0.0)
     tl.store(out + row * width + column, value, inside)

@@ -4,13 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
-from harnesses.kernels.gpu.matmul import FLOAT32_TILES, Tile, dot_in_order
+from harnesses.kernels.gpu.launch import Tile, ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
 
 # Each with the most rows that an expert may have on average for it to be chosen.
 TILES = (
     (8, Tile(16, 64, 128, 4, 4)),
-    (64, Tile(64, 128, 64, 4, 4)),
+    (20, Tile(32, 128, 128, 4, 3)),
+    (96, Tile(64, 128, 64, 4, 4)),
     (float("inf"), Tile(128, 256, 64, 8, 4)),
 )
 
@@ -21,12 +22,39 @@ def choose_tile(rows: int, experts: int, itemsize: int) -> Tile:
     return next(tile for most, tile in TILES if rows <= most * experts)
 
 
+@triton.jit
+def find_rows(
+    offsets: tl.tensor,
+    rows: tl.tensor,
+    experts: tl.tensor,
+    tile: tl.tensor,
+    GROUPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """A tile's expert, its rows, and which of them are that expert's.
+
+    The rows after the last expert's are one more group. A spare tile gets a group beyond that.
+    """
+    group = tl.arange(0, GROUPS)
+    starts = tl.minimum(tl.load(offsets + group, group <= experts, rows), rows)
+    ends = tl.minimum(tl.load(offsets + group + 1, group < experts, rows), rows)
+    tiles = tl.cdiv(ends - starts, BLOCK_M)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    first = tl.load(offsets + expert, expert <= experts, rows)
+    first += (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
+    end = tl.minimum(tl.load(offsets + expert + 1, expert < experts, rows), rows)
+    row = first.to(tl.int64) + tl.arange(0, BLOCK_M)
+    return expert, row, row < end
+
+
 @triton.jit(do_not_specialize=["rows", "experts"], do_not_specialize_on_alignment=["offsets"])
 def _grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     offsets: tl.tensor,
+    places: tl.tensor,
     rows: tl.tensor,
     experts: tl.tensor,
     columns: tl.tensor,
@@ -40,38 +68,34 @@ def _grouped_matmul(
     BLOCK_K: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
 ) -> None:
-    row_tile = tl.program_id(0) // tl.cdiv(columns, BLOCK_N)
-    column = tl.program_id(0) % tl.cdiv(columns, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
-
-    # The rows after the last expert's are one more group, which gets zeros.
-    group = tl.arange(0, GROUPS)
-    starts = tl.minimum(tl.load(offsets + group, group <= experts, rows), rows)
-    ends = tl.minimum(tl.load(offsets + group + 1, group < experts, rows), rows)
-    tiles = tl.cdiv(ends - starts, BLOCK_M)
-    earlier = tl.cumsum(tiles, 0) <= row_tile
-    expert = tl.sum(earlier.to(tl.int32))
+    across = tl.cdiv(columns, BLOCK_N)
+    expert, row, real = find_rows(
+        offsets, rows, experts, tl.program_id(0) // across, GROUPS, BLOCK_M
+    )
     if expert > experts:
         return
-    first = tl.load(offsets + expert) + (row_tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
-    end = tl.minimum(tl.load(offsets + expert + 1, expert < experts, rows), rows)
-    row = first.to(tl.int64) + tl.arange(0, BLOCK_M)
-    target = out + row[:, None] * columns + column[None, :]
-    inside = (row < end)[:, None] & (column < columns)[None, :]
+    column = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    place = row if places is None else tl.load(places + row, real, 0).to(tl.int64)
+    target = out + place[:, None] * columns + column[None, :]
+    inside = real[:, None] & (column < columns)[None, :]
     if expert == experts:
         tl.store(target, 0.0, inside)
         return
 
     weight += expert.to(tl.int64) * expert_stride
     weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
-    total = dot_in_order(x + row * x_stride, row < end, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
+    total = dot_in_order(x + row * x_stride, real, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
     tl.store(target, total, inside)
 
 
-def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def grouped_matmul(
+    x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, places: torch.Tensor | None = None
+) -> torch.Tensor:
     """Rows `offsets[e]:offsets[e + 1]` by `weight[e]`, each with the bits that `matmul` gives it.
 
     `offsets` starts at 0. Rows from its last entry on are zeros. The grid is an upper bound and
-    each program finds its own expert, so the host never needs the counts.
+    each program finds its own expert, so the host never needs the counts. `places`, a permutation,
+    says where each row's result goes.
     """
     rows, (experts, columns, depth) = x.shape[0], weight.shape
     if not depth:
@@ -82,7 +106,7 @@ def grouped_matmul(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor)
     launch(
         _grouped_matmul,
         row_tiles * ceil_div(columns, tile.columns),
-        *(out, x, weight, offsets.contiguous(), rows, experts, columns, depth),
+        *(out, x, weight, offsets.contiguous(), places, rows, experts, columns, depth),
         *(x.stride(0), weight.stride(0), weight.stride(1), next_power_of_two(experts + 1)),
         *(tile.rows, tile.columns, tile.depth, depth % tile.depth == 0),
         num_warps=tile.warps,

@@ -1,8 +1,18 @@
 """Starting a kernel, and the integer arithmetic of its grid."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+MULTIPROCESSORS = 132  # of an H100 or H200
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
 
 
 def launch(kernel: Any, programs: int, out: torch.Tensor, *args: Any, **options: Any) -> None:

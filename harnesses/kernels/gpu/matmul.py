@@ -1,22 +1,13 @@
 """x @ weight.T, with tiles that follow the problem's size and bits that do not."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from harnesses.kernels.gpu.launch import ceil_div, launch
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
+from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, ceil_div, launch
+from harnesses.kernels.gpu.persistent_matmul import copyable, persistent_matmul
 
 # For 16-bit inputs, largest first. Tensor cores take K sixteen at a time under all of them.
 TILES = (
@@ -26,13 +17,12 @@ TILES = (
     Tile(64, 64, 128, 4, 4),
     Tile(64, 32, 128, 4, 5),
     Tile(16, 64, 256, 4, 4),
-    Tile(16, 32, 256, 4, 4),
+    Tile(16, 16, 512, 2, 4),
 )
 # One depth for both: padding K with more zeros could turn an underflowed -0 into +0.
 FLOAT32_TILES = (Tile(64, 64, 32, 4, 3), Tile(16, 32, 32, 4, 3))
 FLOAT64_TILES = (Tile(16, 32, 64, 4, 3),)
 
-_MULTIPROCESSORS = 132  # of an H100 or H200
 _BAND = tl.constexpr(8)  # row tiles that run together, and so share weight tiles in L2
 
 
@@ -44,9 +34,9 @@ def choose_tile(rows: int, columns: int, itemsize: int) -> Tile:
     for tile in tiles:
         programs = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         if tile == TILES[0]:  # So large that a half-empty last wave costs more than it gains.
-            busy = programs >= 0.85 * ceil_div(programs, _MULTIPROCESSORS) * _MULTIPROCESSORS
+            busy = programs >= 0.85 * ceil_div(programs, MULTIPROCESSORS) * MULTIPROCESSORS
         else:
-            busy = programs >= 0.6 * _MULTIPROCESSORS
+            busy = programs >= 0.6 * MULTIPROCESSORS
         if tile.rows <= tallest and busy:
             return tile
     return tiles[-1]
@@ -130,6 +120,8 @@ def matmul(
     if not depth:  # The kernel counts on at least one product.
         x, weight, depth = x.new_zeros((rows, 1)), weight.new_zeros((columns, 1)), 1
     out = x.new_empty((rows, columns), dtype=out_dtype)
+    if rows > 16 and bias is None and x.dtype == out_dtype and copyable(x, weight, out):
+        return persistent_matmul(out, x, weight)
     tile = choose_tile(rows, columns, x.itemsize)
     launch(
         _matmul,

@@ -26,7 +26,7 @@ def wrapped_linear(x, weight, bias=None):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_replacement_is_called_and_counted(name):
     stack = Kernels({name: lambda *args, **kwargs: (args, kwargs, stack.inside)})
-    assert getattr(stack, name)(1, eps=2) == ((1,), {"eps": 2}, True)
+    assert getattr(stack, name)(1, 2, eps=3) == ((1, 2), {"eps": 3}, True)
     assert stack.calls == {name: 1}
     assert not stack.inside
 

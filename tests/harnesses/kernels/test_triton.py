@@ -16,7 +16,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from harnesses.kernels import AttentionBatch, gpu
+from harnesses.kernels import AttentionBatch, Kernels, gpu, swiglu
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -26,6 +26,8 @@ HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter round
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 3e-6, torch.float64: 1e-13}
 
 matmul_module = importlib.import_module("harnesses.kernels.gpu.matmul")
+persistent_module = importlib.import_module("harnesses.kernels.gpu.persistent_matmul")
+experts_module = importlib.import_module("harnesses.kernels.gpu.experts")
 grouped_module = importlib.import_module("harnesses.kernels.gpu.grouped_matmul")
 
 
@@ -121,6 +123,18 @@ def test_matmul_has_the_same_bits_under_every_tile(monkeypatch, dtype, depth, co
         assert_same_bits(gpu.matmul(x, weight, bias, torch.float32), whole)
 
 
+@pytest.mark.parametrize(
+    ("depth", "columns"), sized([(72, 40)], [(4096, 6144), (2688, 10304), (72, 40)])
+)
+def test_the_persistent_matmul_has_the_same_bits_under_every_tile(monkeypatch, depth, columns):
+    x, weight = random(sized(19, 1100), depth + 8)[:, 8:], random(columns, depth)
+    expected = gpu.matmul(x, weight, None, torch.float32).to(HALF)
+    monkeypatch.delattr(matmul_module, "_matmul")
+    for tile in persistent_module.TILES:
+        monkeypatch.setattr(persistent_module, "choose_tile", lambda *_, tile=tile: tile)
+        assert_same_bits(gpu.matmul(x, weight, None, HALF), expected)
+
+
 def test_an_empty_sum_is_zero():
     x, weight, bias = random(3, 0), random(5, 0), random(5)
     assert_same_bits(gpu.matmul(x, weight, bias, HALF), bias.expand(3, 5))
@@ -154,6 +168,44 @@ def test_grouped_matmul_has_the_bits_of_matmul(monkeypatch, dtype, experts, dept
     for tile in tiles if x.itemsize == 2 else matmul_module.FLOAT32_TILES:
         monkeypatch.setattr(grouped_module, "choose_tile", lambda *_, tile=tile: tile)
         assert_same_bits(gpu.grouped_matmul(x, weight, integers(bounds)), expected)
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_fused_experts_have_the_bits_of_their_parts(monkeypatch, gated):
+    rows, experts, width, inner = sized((5, 3, 24, 20), (700, 16, 2048, 776))
+    x, probs = random(rows, width), torch.rand(rows, 2, device=DEVICE)
+    w1, w2 = random(experts, inner * (1 + gated), width) / 9, random(experts, width, inner) / 9
+    ids = torch.randint(experts + 4, (rows, 2), device=DEVICE)  # Ours start at 2.
+    expected = x.new_zeros(rows, 2, width)
+    for expert in range(experts):
+        row, slot = (ids == expert + 2).nonzero(as_tuple=True)
+        hidden = gpu.matmul(x[row], w1[expert], None, HALF)
+        if gated:
+            hidden = gpu.swiglu(*hidden.chunk(2, 1), probs[row, slot])
+        else:
+            hidden = gpu.squared_relu(hidden, probs[row, slot])
+        expected[row, slot] = gpu.matmul(hidden, w2[expert], None, HALF)
+    assert 0 < expected.count_nonzero() < expected.numel()
+    for _, tile in grouped_module.TILES[: sized(2, None)]:
+        for module in experts_module, grouped_module:
+            monkeypatch.setattr(module, "choose_tile", lambda *_, tile=tile: tile)
+        assert_same_bits(gpu.experts(x, ids, probs, w1, w2, 2), expected)
+    assert_same_bits(gpu.experts(x[:1], ids[:1], probs[:1], w1, w2, 2), expected[:1])
+    assert gpu.experts(x[:0], ids[:0], probs[:0], w1, w2, 2).shape == (0, 2, width)
+
+
+@pytest.mark.gpu
+def test_experts_are_fused_unless_a_part_is_replaced_or_observed():
+    class Observed(Kernels):
+        def call(self, *arguments):
+            return super().call(*arguments)
+
+    ids, probs = integers([0, 1]).repeat(3, 1), torch.rand(3, 2, device=DEVICE)
+    inputs = random(3, 64), ids, probs, random(2, 64, 64), random(2, 64, 32)
+    stacks = Kernels(), Kernels({"swiglu": swiglu}), Observed()
+    for stack in stacks:
+        assert_same_bits(stack.experts(*inputs), gpu.experts(*inputs, 0))
+    assert [stack.calls["swiglu"] for stack in stacks] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)

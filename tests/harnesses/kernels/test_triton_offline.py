@@ -98,7 +98,12 @@ def convert_mxfp8():
 
 # Each call, with an instruction that it must compile to and one that it must not.
 CALLS = {
-    "matmul": (lambda: multiply(64, torch.bfloat16, torch.bfloat16), "wgmma", r"atom\."),
+    "matmul": (lambda: multiply(64, torch.bfloat16, torch.float32), "wgmma", r"atom\."),
+    "persistent matmul": (
+        lambda: multiply(64, torch.bfloat16, torch.bfloat16),
+        r"cp\.async\.bulk\.tensor",
+        r"atom\.",
+    ),
     "float32 matmul": (lambda: multiply(1, torch.float32, torch.float32), "fma.rn.f32", "tf32"),
     "float64 matmul": (lambda: multiply(1, torch.bfloat16, torch.float64), r"mma.*f64", r"\.f32"),
     "grouped_matmul": (

@@ -1,0 +1,122 @@
+"""A mixture's feed-forward networks in three launches, with the bits of their separate parts."""
+
+import torch
+import triton
+import triton.language as tl
+
+from harnesses.kernels.gpu.activations import activate
+from harnesses.kernels.gpu.grouped_matmul import choose_tile, find_rows, grouped_matmul
+from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.matmul import dot_in_order
+
+
+@triton.jit
+def _owners(
+    ids: tl.tensor, slot: tl.tensor, slots: tl.tensor, first: tl.tensor, experts: tl.tensor
+) -> tl.tensor:
+    """Each slot's local expert. Other ranks' experts count as one more. Past the end it is -1."""
+    local = tl.load(ids + slot, slot < slots, 0) - first
+    return tl.where(slot < slots, tl.where((local < 0) | (local > experts), experts, local), -1)
+
+
+@triton.jit(do_not_specialize=["slots", "first", "experts"], do_not_specialize_on_alignment=["ids"])
+def _sort_slots(
+    order: tl.tensor,
+    offsets: tl.tensor,
+    ids: tl.tensor,
+    slots: tl.tensor,
+    first: tl.tensor,
+    experts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A counting sort, in which each program places the slots of one expert."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, slots, BLOCK):
+        owners = _owners(ids, start + tl.arange(0, BLOCK), slots, first, experts)
+        earlier += ((owners >= 0) & (owners < expert)).to(tl.int32)
+    place = tl.sum(earlier)
+    tl.store(offsets + expert, place)
+    for start in range(0, slots, BLOCK):
+        slot = start + tl.arange(0, BLOCK)
+        mine = _owners(ids, slot, slots, first, experts) == expert
+        tl.store(order + place + tl.cumsum(mine.to(tl.int32), 0) - 1, slot, mine)
+        place += tl.sum(mine.to(tl.int32))
+
+
+@triton.jit(do_not_specialize=["slots", "experts"], do_not_specialize_on_alignment=["probs"])
+def _first_product(
+    hidden: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    probs: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    slots: tl.tensor,
+    experts: tl.tensor,
+    inner: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    TOP_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WHOLE_BLOCKS: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = BLOCK_N // PARTS
+    across = tl.cdiv(inner, WIDTH)
+    expert, row, real = find_rows(
+        offsets, slots, experts, tl.program_id(0) // across, GROUPS, BLOCK_M
+    )
+    if expert >= experts:
+        return
+    slot = tl.load(order + row, real, 0).to(tl.int64)
+    start = tl.program_id(0) % across * WIDTH
+    # A gate and its factor are neighbouring columns, which one thread holds.
+    place = tl.arange(0, BLOCK_N)
+    weight_row = tl.minimum(start + place // PARTS, inner - 1) + place % PARTS * inner
+    weight += expert.to(tl.int64) * expert_stride + weight_row.to(tl.int64) * weight_stride
+    total = dot_in_order(x + slot // TOP_K * x_stride, real, weight, depth, BLOCK_K, WHOLE_BLOCKS)
+    total = total.to(hidden.dtype.element_ty).to(tl.float32)
+    if PARTS == 2:
+        gate, up = tl.split(tl.reshape(total, (BLOCK_M, WIDTH, 2)))
+        value = activate(gate, up)
+    else:
+        value = activate(total, None)
+    value *= tl.load(probs + slot, real, 0.0)[:, None]
+    column = start + tl.arange(0, WIDTH)[None, :]
+    tl.store(hidden + row[:, None] * inner + column, value, real[:, None] & (column < inner))
+
+
+def experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    probs: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    first_expert: int,
+) -> torch.Tensor:
+    """[rows, k, H]. The first product gathers its rows and activates; the second scatters them."""
+    (count, width, inner), slots = w2.shape, ids.numel()
+    order, offsets = (x.new_empty(size, dtype=torch.int32) for size in (slots, count + 1))
+    block = 256 if slots <= 512 else 4096
+    arguments = order, offsets, ids.contiguous(), slots, first_expert, count, block
+    launch(_sort_slots, count + 1, *arguments, num_warps=2 if block == 256 else 16)
+
+    hidden, parts = x.new_empty((slots, inner)), w1.shape[1] // inner
+    tile = choose_tile(slots, count, x.itemsize)
+    launch(
+        _first_product,
+        min(slots, ceil_div(slots, tile.rows) + count) * ceil_div(inner, tile.columns // parts),
+        *(hidden, x, w1, probs.contiguous(), order, offsets, slots, count, inner, width),
+        *(x.stride(0), w1.stride(0), w1.stride(1), ids.shape[1], parts),
+        *(next_power_of_two(count + 1), tile.rows, tile.columns, tile.depth),
+        width % tile.depth == 0,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return grouped_matmul(hidden, w2, offsets, order).view(*ids.shape, width)
