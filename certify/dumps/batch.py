@@ -1,7 +1,9 @@
 """What every reader yields: a bounded number of one step's sequences, as evidence."""
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,7 +87,8 @@ def complete(offsets: NDArray[np.int64], step: int, arrays: dict[str, NDArray[An
     return Evidence(offsets=offsets, **absent | arrays)
 
 
-def checked_step(step: object, source: str) -> int:
-    if not isinstance(step, int | np.integer) or not 0 <= int(step) <= MAX_STEP:
-        raise UsageError(f"{source}: the step {step!r:.40} is not a whole number from 0 up.")
-    return int(step)
+def checked_step(step: Any, source: str) -> int:
+    with suppress(TypeError):
+        if 0 <= (number := operator.index(step)) <= MAX_STEP:
+            return number
+    raise UsageError(f"{source}: the step {step!r:.40} is not a whole number from 0 up.")

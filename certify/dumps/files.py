@@ -11,7 +11,7 @@ from certify.dumps.slime import read_slime
 from certify.dumps.stored import read_stored
 from certify.errors import UsageError
 from certify.inputs.textfile import opened
-from certify.report import EVIDENCE_FILE
+from certify.report import EVIDENCE_FILE, REPORT_FILE
 
 IN_A_FOLDER = (EVIDENCE_FILE, "train_data_step*.jsonl", "*.pt")
 REFUSED = {
@@ -34,12 +34,16 @@ def read_dumps(paths: Sequence[Path]) -> Iterator[Batch]:
 
 
 def _files(path: Path) -> list[Path]:
+    if path.name == REPORT_FILE:
+        raise UsageError(f"{path} holds no logprobs. Name its folder, or {EVIDENCE_FILE}.")
     if not os.path.isdir(path):
         return [path]
     for pattern in IN_A_FOLDER:
         if found := list(path.glob(pattern)):
             return sorted(found, key=lambda file: (_named_step(file) or 0, file))
-    raise UsageError(f"The folder {path} holds none of: {', '.join(IN_A_FOLDER)}. Name the files.")
+    deeper = sorted(file.parent for pattern in IN_A_FOLDER for file in path.glob(f"*/{pattern}"))
+    fix = f"Name one run's folder, such as {deeper[-1]}." if deeper else "Name the files."
+    raise UsageError(f"The folder {path} holds none of: {', '.join(IN_A_FOLDER)}. {fix}")
 
 
 def _named_step(path: Path) -> int | None:

@@ -81,11 +81,17 @@ class _Pending:
         except (TypeError, OverflowError):
             for value in values:
                 try:
-                    # Writers of strict JSON put null for a value that is not finite.
-                    self.columns[key].append(math.nan if value is None else value)
+                    self.columns[key].append(_as_meant(key, value))
                 except (TypeError, OverflowError):
                     kind = "token ids" if key == "token_ids" else "numbers"
                     raise UsageError(f"{key} holds {shown(value)}. It must hold {kind}.") from None
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """Strict JSON has null for a value that is not finite, and pandas writes 7 as 7.0."""
+    if key == "token_ids" and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return math.nan if value is None else value
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -96,6 +102,8 @@ def _parse(line: str) -> dict[str, Any]:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
+            if line in ("[", "{"):
+                raise UsageError("the JSON is indented. Write one sample a line.") from None
             cause = error.msg if isinstance(error, json.JSONDecodeError) else "it is past a limit"
             raise UsageError(
                 f"invalid JSON: {cause.removesuffix(' at')}. A NeMo RL dump has one whole object "

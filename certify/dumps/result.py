@@ -56,6 +56,10 @@ class Diff(Record):
     def certified(self) -> bool:
         return self.verdict == "CERTIFIED"
 
+    def __str__(self) -> str:
+        """One line, for a log."""
+        return f"{self.verdict}: {'; '.join(self.reasons) or f'{self.tokens.compared:,} tokens'}"
+
     def __bool__(self) -> bool:
         """So that `assert compare_logprobs(...)` can fail."""
         return self.certified

@@ -22,21 +22,32 @@ RESPONSE = {
 
 def read_slime(path: Path, step: int) -> Iterator[Batch]:
     dump = _load(path)
-    version = dump.get("format_version") if isinstance(dump, dict) else None
-    if not (isinstance(version, int) and version == 2 and isinstance(dump.get("samples"), list)):
-        raise UsageError(
-            f"{path} is not a slime dump with format_version 2 and a list of samples. "
-            "Write one with --save-debug-train-data, or use certify.compare_logprobs."
-        )
+    records = _records(dump, path)
     step = checked_step(dump.get("rollout_id", step), str(path))
     pending: list[Sample] = []
     tokens = 0
-    for index, record in enumerate(dump["samples"]):
+    for index, record in enumerate(records):
         pending.append(_sample(record, f"{path}, sample {index}"))
         tokens += len(pending[-1].mask) + 1
-        if tokens >= BATCH_TOKENS or index + 1 == len(dump["samples"]):
+        if tokens >= BATCH_TOKENS or index + 1 == len(records):
             yield from_samples(str(path), step, index + 1 - len(pending), pending)
             pending, tokens = [], 0
+
+
+def _records(dump: Any, path: Path) -> list[Any]:
+    """Before format_version 2, each rank saved `rollout_data`, with a list for each key."""
+    fields = dump if isinstance(dump, dict) else {}
+    version, samples, data = map(fields.get, ("format_version", "samples", "rollout_data"))
+    if isinstance(version, int) and version == 2 and isinstance(samples, list):
+        return samples
+    if version is None and isinstance(data, dict):
+        columns = {k: data[k] for k in ("tokens", *RESPONSE) if isinstance(data.get(k), list)}
+        require_equal_lengths(str(path), columns)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    raise UsageError(
+        f"{path} is not a slime dump with format_version 2 and a list of samples. "
+        "Write one with --save-debug-train-data, or use certify.compare_logprobs."
+    )
 
 
 def _load(path: Path) -> Any:

@@ -75,7 +75,8 @@ def _rows(value: Any, name: str) -> list[Any]:
         rows = list(value)
     except TypeError:
         raise UsageError(f"{name} is {value!r:.40}. Pass a [sequences, tokens] tensor.") from None
-    return [value] if not rows or np.isscalar(rows[0]) else rows
+    flat = not rows or np.isscalar(rows[-1]) or getattr(rows[-1], "ndim", None) == 0
+    return [value] if flat else rows
 
 
 def _same_memory(first: Any, second: Any) -> bool:

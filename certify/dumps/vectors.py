@@ -1,5 +1,6 @@
 """Tensors, arrays and lists as NumPy arrays, with no change to any value."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ def vector(value: Any, name: str, holding: str) -> NDArray[Any]:
             # NumPy has no bfloat16. Float32 holds each such value exactly.
             narrow = value.is_floating_point() and value.element_size() < 4
             value = (value.float() if narrow else value).numpy()
+        elif isinstance(value, list) and holding == "logprobs":
+            # Engines give None for a sequence's first token, which has no logprob.
+            value = [math.nan if each is None else each for each in value]
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"{name} is not a vector of {holding}: {error!s:.200}") from None

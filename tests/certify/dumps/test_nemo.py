@@ -178,3 +178,19 @@ def test_json_needs_no_torch(tmp_path):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "numpy" in imported
     assert "torch" not in imported
+
+
+def test_token_ids_that_pandas_made_floats_are_read(tmp_path, capsys):
+    record = spoilt(training=-7)
+    clean = diff(capsys, write_step(tmp_path, 1, record))
+    record["token_ids"] = record["token_ids"].astype(float)
+    assert diff(capsys, write_step(tmp_path, 1, record)) == clean
+
+
+def test_a_near_miss_is_told_what_to_name(tmp_path, capsys):
+    (run := tmp_path / "exp_001").mkdir()
+    path = write_step(run, 1, sample())
+    assert f"such as {run}." in diff(capsys, tmp_path)[1]["error"]
+    assert "Name its folder" in diff(capsys, run / "report.json")[1]["error"]
+    path.write_text("[\n" + line(sample()) + "]")
+    assert "line 1: the JSON is indented" in diff(capsys, path)[1]["error"]

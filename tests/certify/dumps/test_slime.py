@@ -81,3 +81,13 @@ def test_pickles_never_execute(tmp_path, capsys):
     path.write_bytes(pickle.dumps(Payload()))
     assert "never loaded" in diff(capsys, path)[1]["error"]
     assert not marker.exists()
+
+
+def test_the_older_format_has_a_list_for_each_key(tmp_path, capsys):
+    good, bad = sample(), sample()
+    flip(bad["log_probs"].numpy(), 1)
+    data = {key: [good[key], bad[key]] for key in good}
+    torch.save({"rollout_id": 7, "rank": 0, "rollout_data": data}, tmp_path / "old.pt")
+    code, result = diff(capsys, tmp_path / "old.pt")
+    assert (code, result["tokens"]["compared"], result["first_bad_step"]) == (1, 8, 7)
+    assert result["worst_sequences"][0]["place"] == "sample 1"

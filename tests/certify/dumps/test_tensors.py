@@ -61,3 +61,12 @@ def test_it_writes_a_report_that_verifies(tmp_path, capsys, logprobs):
     assert result.folder == str(out)
     trust = ["--trust", f"{key}.pub", "--require", "kind=dump"]
     assert certify(capsys, "verify", out, *trust)[0] == 0
+
+
+def test_values_as_engines_and_loops_hand_them_over(logprobs):
+    assert compare_logprobs(list(logprobs[0]), logprobs[0].clone()).tokens.compared == 8
+    sides = [[None, -1.0]], [[-2.0, -1.0]]
+    assert str(compare_logprobs(*sides, [[0, 1]])) == "CERTIFIED: 1 tokens"
+    unmasked = compare_logprobs(*sides, step=torch.tensor(3))
+    assert (unmasked.first_bad_step, unmasked.tokens.non_finite) == (3, 1)
+    assert str(unmasked).startswith("FAILED: 1 of 2 logprobs differ")
