@@ -1,10 +1,12 @@
 """Records from CSV and its kin, as spreadsheets export them."""
 
+import ast
 import csv
 import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from certify.inputs.records import CHAT_FIELDS, FIELDS, TOKEN_FIELDS, field_name
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20
+CHAT = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
 
 
 def delimited_records(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -46,7 +49,7 @@ def delimited_records(text: str, path: Path) -> Iterator[tuple[str, dict[str, An
                 f"Put quotes around text that contains {delimiter!r}."
             )
         cells += [""] * (len(header) - len(cells))
-        yield place, {name: _cell(cells[i], name) for i, name in columns.items()}
+        yield place, {name: _cell(cells[i], name, place) for i, name in columns.items()}
 
 
 def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
@@ -68,13 +71,16 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in row]
 
 
-def _cell(text: str, name: str) -> Any:
+def _cell(text: str, name: str, place: str) -> Any:
     """A cell holds a list as JSON. Token ids may also be bare, between spaces or commas."""
     if name in TOKEN_FIELDS and re.fullmatch(r"\[?[0-9,\s]+\]?", text):
         return [int(digits[:20]) for digits in re.findall("[0-9]+", text)]
-    if name in (*TOKEN_FIELDS, *CHAT_FIELDS) or re.match(r'\[\s*\{\s*"(role|from|content)"', text):
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return text
+    is_chat = CHAT.match(text)
+    if is_chat or name in (*TOKEN_FIELDS, *CHAT_FIELDS):
+        # pandas writes Python's notation, and for arrays, line breaks in place of commas.
+        for parse, source in (json.loads, text), (ast.literal_eval, text.replace("}\n {", "}, {")):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(parse(source)))
+    if is_chat:
+        raise UsageError(f"{place}: {name} starts as a chat, but is not whole. Write it as JSON.")
     return text

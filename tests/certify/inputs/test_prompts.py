@@ -174,3 +174,10 @@ def test_bad_parquet_is_explained(load_table, monkeypatch):
 def test_real_data_sets_are_read_whole(name, kind):
     found = load_prompts(str(Path(os.environ["CERTIFY_TEST_INPUTS"], "prompts", name)))
     assert [type(prompt) for prompt in found] == [kind] * 20
+
+
+@pytest.mark.parametrize("between", [", ", "\n "])
+def test_a_chat_as_pandas_writes_it_is_not_taken_for_text(load, between):
+    assert load(".csv", f'prompt\n"[{USER}{between}{ANSWER}]"') == [[USER]]
+    with pytest.raises(UsageError, match="line 2: prompt starts as a chat"):
+        load(".csv", f'prompt\n"[{USER}{between}..."')
