@@ -1,11 +1,15 @@
 """What `certify check` answers, as a document and as a page."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from certify.config.resolved import Finding, Kind, Resolved, Setting
 from certify.config.schema import ROLES, Precision
+from certify.config.tree import read_file
+from certify.errors import UsageError
 from certify.recipes.draft import spelt
 from certify.recipes.refusals import refusals
 from certify.recipes.rules import apply_rules
@@ -25,6 +29,7 @@ PROOF = "Only `certify run` can show that the bits are equal."
 class Check:
     def __init__(self, resolved: Resolved) -> None:
         self.resolved = resolved
+        _require_content(resolved)
         findings = [*resolved.findings, *apply_rules(resolved), *refusals(resolved)]
         self.findings = {kind: [it for it in findings if it.kind == kind] for kind in KINDS}
         self.passed = all(finding.kind == "caution" for finding in findings)
@@ -86,6 +91,13 @@ class Check:
             if setting.place.startswith(f"{file}, line "):
                 return setting.place.replace(f"{file}, line ", f"file {number}:", 1)
         return "override" if setting.place.startswith("Override") else setting.place
+
+
+def _require_content(resolved: Resolved) -> None:
+    """A recipe that lost its content would otherwise pass, as the default config."""
+    for file in resolved.files if not resolved.is_recipe else ():
+        if os.path.isfile(file) and not read_file(Path(file))[0]:
+            raise UsageError(f"{file} is empty, so there is nothing to check. Copy it again.")
 
 
 def _side(resolved: Resolved, role: str) -> dict[str, Setting]:

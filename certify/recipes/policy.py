@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from certify.config.resolved import Setting
 from certify.config.schema import ROLES, Sampling
+from certify.config.wording import suggestion
 from certify.errors import UsageError
 from certify.recipes.draft import BATCHED, SIZED, Draft
 from certify.recipes.megatron import megatron_generation, megatron_training
@@ -133,7 +134,10 @@ def _generation(draft: Draft, section: Section, megatron: Section) -> None:
         megatron_generation(draft, section.inner("mcore_generation_config"), megatron, colocated)
     else:
         draft.put("generation.stack", Setting("stock", "generation.stack"))
-        draft.unsupported(backend, "this back end with this trainer, and has vllm", "vllm")
+        problem = "certify generates with vllm, or with megatron where that trains too."
+        fix = f"Override it: {backend.key}=vllm."
+        hint = "" if backend.value in BACK_ENDS else suggestion(backend.value, BACK_ENDS)
+        draft.add("unsupported", backend, problem + hint, fix)
     one_engine = draft.final("generation.engine") == draft.final("training.engine")
     together = colocated.value and one_engine
     draft.put("placement", replace(colocated, value="colocated" if together else "dedicated"))

@@ -164,6 +164,9 @@ def _notes(draft: Draft, recipe: Recipe, config: Config) -> Iterator[str]:
     yield f"{config.prompts or 'the built-in prompts'} in place of the recipe's data"
     if config.steps:
         yield "updates use certify's own rewards, loss and optimiser settings"
+    routers = [f"{role}.router" in draft.settings for role in ROLES]
+    if routers == [False, True] and config.generation.stack == "invariant" and has_experts(config):
+        yield f"generation routes in {config.precision.router}, as training does"
     yield from dict.fromkeys(draft.notes)
     replaced = dict(draft.replaced)
     each_side = [OUR_KERNELS.format(f"for {role}") for role in ROLES]

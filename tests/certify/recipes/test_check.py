@@ -133,6 +133,12 @@ def test_nothing_in_a_shipped_config_is_refused(capsys, name):
     assert keys(check(capsys, name)[1], "ignored", "unsupported") == []
 
 
+def test_an_empty_file_does_not_pass(tmp_path, capsys):
+    (tmp_path / "recipe.yaml").touch()
+    code, found = check(capsys, tmp_path / "recipe.yaml")
+    assert (code, "is empty" in found["error"]) == (2, True)
+
+
 def test_the_page_has_both_sides_and_their_files_and_no_escape_codes(tmp_path, capsys):
     recipe = child(tmp_path, 'policy:\n  model_name: "[red]\\e[2Jx"\n')
     code, out, _ = certify(capsys, "check", recipe, f"{GENERATION}.expert_model_parallel_size=2")

@@ -152,7 +152,8 @@ def test_keys_with_no_bearing_on_a_logprob_change_nothing():
         ([DEDICATED, f"{GENERATION}.moe_router_dtype=fp64"], "a different router on each side"),
         ([ZERO, "policy.generation.temperature=0.7"], "mean different things"),
         ([ZERO, "policy.sequence_packing.enabled=true"], "packed sequences"),
-        (["policy.generation.backend=sglang"], "this back end"),
+        (["policy.generation.backend=sglang"], "generates with vllm"),
+        (["policy.generation.backend=Megatron"], "Did you mean megatron"),
     ],
 )
 def test_a_run_refuses_what_it_would_not_reproduce(overrides, message):
