@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from importlib import metadata
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -164,6 +165,14 @@ def inspect_models_in_process() -> None:
     from vllm.model_executor.models import registry
 
     replace(registry, "_run_in_subprocess", lambda function: function())
+
+
+def skip_foreign_warmup() -> None:
+    """0.26.0 imports all of MiniMax M3, and its kernels' packages, to warm up any other model."""
+    if version() == OLDER:
+        skipped: Any = ModuleType("vllm.model_executor.warmup.minimax_m3_msa_warmup")
+        skipped.minimax_m3_msa_warmup = lambda worker: None
+        sys.modules[skipped.__name__] = skipped
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class VllmHarness(TorchHarness):
             self._arithmetic.quantise = partial(quantise_model, setup, self.substitutions)
             invariant.use(self._arithmetic)
         compat.inspect_models_in_process()
+        compat.skip_foreign_warmup()
         with settings.engine_config(setup, self.architecture) as config:
             compat.check_model_runner(config)
             self.capabilities = replace(
