@@ -14,6 +14,8 @@ from certify.cli.check import check
 from certify.cli.common import print_json
 from certify.cli.compare import compare
 from certify.cli.diff import diff
+from certify.cli.explain import explain
+from certify.cli.kernels import kernels
 from certify.cli.keygen import keygen
 from certify.cli.run import run
 from certify.cli.show import show
@@ -26,7 +28,7 @@ from certify.report.printable import printable
 ParseError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in run, check, verify, compare, diff, show, bench, keygen, sign:
+for command in run, check, explain, verify, compare, diff, show, kernels, bench, keygen, sign:
     app.command()(command)
 
 

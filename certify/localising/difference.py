@@ -77,6 +77,15 @@ def compare(traces: Sequence[Trace], point: int) -> Difference:
     return Difference(traces, point, every.first[across], every.second[across])
 
 
+def spread(traces: Sequence[Trace]) -> list[float]:
+    """The share of the rows that differ after each layer, which is the next one's input."""
+    inputs = [
+        n for n, (layer, name, *_) in enumerate(traces[0].points) if layer and name == "input"
+    ]
+    pairs = (compare(traces, point).bad for point in inputs)
+    return [round(float(bad.sum()) / max(1, len(bad)), 6) for bad in pairs]
+
+
 def _harmless(found: Difference) -> bool:
     """Most rows differ, yet none does at the next point: one value is held in two forms."""
     if found.bad.mean() < 0.5 or found.bad.sum() < 16:

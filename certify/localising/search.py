@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from certify.config.schema import ROLES, Config, Role
-from certify.localising.difference import Difference, compare, first_difference, principal
+from certify.localising.difference import Difference, compare, first_difference, principal, spread
 from certify.localising.failure import Failure, alone, first_failure
 from certify.localising.replay import Trace, Untraceable
 from certify.localising.trigger import observed_trigger, probed_trigger, varies
@@ -18,7 +18,6 @@ from certify.running.sides import Sides
 
 INPUTS = "divergence/{}.safetensors"
 APART = "generation was traced against itself: it also differs from training, perhaps earlier"
-REPRODUCE = "certify explain DIR --reproduce"
 
 
 def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Divergence | None:
@@ -35,9 +34,7 @@ def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Dive
         found = explain_vanishing(sides, failure)
     else:
         found = _describe(sides, failure, difference, folder)
-    return found.model_copy(
-        update={"scenario": failure.trial.scenario.name, "reproduce": REPRODUCE}
-    )
+    return found.model_copy(update={"scenario": failure.trial.scenario.name})
 
 
 def _describe(
@@ -72,6 +69,7 @@ def _describe(
         position=int(example[0]["position"]),
         rows_compared=len(difference.bad),
         rows_differing=int(difference.bad.sum()),
+        spread=spread(traces),
         inconsistent=[role for role in ROLES if role in inconsistent],
         trigger=_trigger(failure, difference, probes, inconsistent),
         notes=_notes(difference, operator, by_role, probes) + [APART] * (len(failure.drift) == 1),
@@ -164,6 +162,8 @@ def _notes(
         notes.append("its result is " + " and ".join(f"{d} in {r}" for r, d in dtypes.items()))
     if operator == "attention" and not _keys_were_seen(difference):
         notes.append("it read keys that were cached before the replay, which may be what differs")
+    if operator in ("causal_conv", "mamba_scan"):
+        notes.append("it carries a state from row to row, so an earlier row may be the cause")
     for role, findings in probes.items():
         if findings.get("deviates"):
             notes.append(f"{role}'s kernel does not give the built-in's bits on these inputs")

@@ -54,6 +54,8 @@ def _row_counts(findings: dict[str, Any], other_is_steady: bool) -> str:
     for size in range(2, 257) if len(runs) > 3 else []:
         if len(kinds := {(labels[n] == usual) == (n % size == 0) for n in counts}) == 1:
             return f"at row counts that are {'no ' if kinds.pop() else 'a '}multiple of {size}"
+    if len(odd) > 1 and odd[0][0] <= 2 and not runs[-1][0]:
+        return f"at some counts of {odd[-1][-1]:,} rows or fewer"
     if len(runs) > 5:
         some = [_listing([n for n in counts if (labels[n] == usual) == it]) for it in (False, True)]
         return f"at row counts such as {some[0]}, but not {some[1]}"

@@ -130,7 +130,7 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
         "decode_steps": sum(launch.decode for launch in launches),
         "graph_replays": sum(launch.graph for launch in launches),
         "most_requests": max((launch.requests for launch in launches), default=0),
-        "row_counts": _ranges({launch.rows for launch in launches}),
+        "row_counts": ranges({launch.rows for launch in launches}),
         **outcome.activity.events,
     }
     if outcome.routing is not None:
@@ -139,7 +139,7 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
     return summary
 
 
-def _ranges(numbers: set[int]) -> str:
+def ranges(numbers: set[int]) -> str:
     """Such as "1-320, 512"."""
     starts = sorted(number for number in numbers if number - 1 not in numbers)
     ends = sorted(number for number in numbers if number + 1 not in numbers)

@@ -28,7 +28,7 @@ def run_page(report: Report, folder: Path) -> Page:
     sections = [
         *page.sections,
         section("Coverage", _scenarios(report)),
-        section("Divergence", divergence_rows(report.divergence)),
+        section("Divergence", divergence_rows(report.divergence, folder)),
         section("Checks", _checks(report)),
         section("Refits", _refits(report)),
         *bench_sections(report.bench),
@@ -69,6 +69,8 @@ def _summary(report: Report) -> Iterator[Row]:
         yield "updates", f"{steps:,}, each with a refit"
     if report.divergence:
         yield "diverges at", operator_place(report.divergence)
+        if report.divergence.trigger:
+            yield "trigger", report.divergence.trigger
     yield from (("reason", reason) for reason in report.reasons)
     yield from tax_rows(report.bench)
     yield from precision_flags(report.precision)

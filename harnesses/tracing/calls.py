@@ -27,6 +27,9 @@ ROWS = {
     "grouped_linear": ("x",),
     "experts": ("x", "ids", "probs"),
     "combine": ("outputs",),
+    "causal_conv": ("x",),
+    "mamba_scan": ("x", "dt", "b", "c"),
+    "gated_rms_norm": ("x", "gate"),
     "logprobs": ("logits", "tokens"),
 }
 

@@ -80,10 +80,8 @@ class Capture(Tracer):
     def called(self, kernels: Kernels, operator: str, args: Any, kwargs: Any, result: Any) -> None:
         if not self.near or operator != self.focus.operator:
             return
-        if (
-            operator in mamba.OPERATORS
-        ):  # Its state has moved on, and its rows are in another order.
-            return
+        if operator in mamba.OPERATORS:
+            return  # Its state has moved on, and its rows are in another order.
         call = Call.bind(operator, args, kwargs)
         self.call = call, kernels, result
         # The head and the readout see only some rows, which are known by their values.

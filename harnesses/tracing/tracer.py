@@ -172,8 +172,8 @@ class Tracer:
         """For a subclass: `rows[index]`, or those of its slots, were hashed as this point."""
 
     def record(self, name: str, value: Tensor, module: str) -> None:
-        assert self.frame is not None
-        if (number := self.numbers.get((self.layer, name))) is None:
+        # A subclass may stop watching between the parts of one fused result.
+        if self.frame is None or (number := self.numbers.get((self.layer, name))) is None:
             return
         whole = self.points[number].columns
         width = value.numel() // len(self.frame.keys) if whole else self.config.hidden_size

@@ -1,0 +1,133 @@
+"""Check one side's operators by themselves, with no engine and no weights. See docs/explain.md."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from certify.protocol import Progress, Setup
+from harnesses import platform
+from harnesses.kernel_checks import measures, rows, sequences
+from harnesses.kernel_checks.cases import Case, model_cases
+from harnesses.kernel_checks.inputs import Inputs
+from harnesses.kernels import Kernels
+from harnesses.models.architecture import check_invariant, read_architecture
+from harnesses.replacements import load_kernels
+from harnesses.tracing.calls import Call
+from harnesses.tracing.capture import probe
+from harnesses.tracing.hashes import hash_result
+
+# Floating-point operations for one sweep. Being no time limit, it covers the same on every machine.
+BUDGETS = {"cpu": 2 * 10**10, "cuda": 10**14}
+# Rounding to 16 bits hides most changes in these operators' sums, so they also run in float32.
+WIDENED = ("rms_norm", "gated_rms_norm", "swiglu", "attention", "causal_conv", "mamba_scan")
+# A replaced operator, and those that then call it.
+CALLERS = {
+    "linear": ("row_parallel_linear", "grouped_linear", "experts"),
+    **dict.fromkeys(("grouped_linear", "swiglu", "squared_relu"), ("experts",)),
+}
+
+
+class KernelChecks:
+    """It lives in a worker, like a harness."""
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        self.setup, self.progress = setup, progress
+        self.device = platform.choose_device(setup.config.device)
+        self.kernels = load_kernels(setup, self.device)
+        self.dtype = platform.DTYPES[setup.config.precision.dtype]
+        named = setup.side.kernels
+        self.replaced = {*named, *(caller for it in named for caller in CALLERS.get(it, ()))}
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """Outside the invariant stack, an engine calls only what the config names."""
+        side, architecture = self.setup.side, read_architecture(self.setup.model)
+        check_invariant(architecture)
+        cases = model_cases(self.setup, architecture)
+        return [it for it in cases if side.stack == "invariant" or it.operator in side.kernels]
+
+    def describe(self) -> dict[str, Any]:
+        operators = [case.operator for case in self.cases]
+        name = platform.device_name(self.device)
+        return {"device": self.device.type, "device_name": name, "operators": operators}
+
+    @torch.no_grad()
+    def check(self) -> list[dict[str, Any]]:
+        results = []
+        for case in self.cases:
+            result = {"operator": case.operator, "shape": case.label}
+            try:
+                results.append(result | self._check(case))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A kernel under test may raise anything.
+                traceback.print_exc()
+                results.append(result | {"raised": f"{type(error).__name__}: {error}"})
+            self.progress(1)
+        return results
+
+    @torch.no_grad()
+    def recall(self, saved: bytes) -> dict[str, Any]:
+        """Probe a call that `explain` saved, with today's kernels."""
+        call, notes = Call.from_bytes(saved, self.device)
+        result = call.run(self.kernels)
+        findings = probe(call, self.kernels, result, notes["rows"], notes["counts"])
+        return findings | {"bits": hash_result(result, len(call.first)).tolist()}
+
+    def _check(self, case: Case) -> dict[str, Any]:
+        affordable, kernels = BUDGETS[self.device.type] // case.work, self.kernels
+        if sequential := case.operator in sequences.OPERATORS:
+            # It is computed several times over, and attention's rows cost more as they grow.
+            cost = {
+                n: 4 * n * (n if case.operator == "attention" else 1) for n in sequences.LENGTHS
+            }
+            counts = [max([min(cost), *(n for n in cost if cost[n] <= affordable)])]
+        else:
+            counts = rows.row_counts(affordable)
+        call = self._call(case, counts[-1], self.dtype)
+        whole = call.run(kernels)
+        trials = list(self._trials(call, whole, counts))
+        if case.operator in WIDENED and self.dtype != torch.float32:
+            with suppress(AssertionError, RuntimeError, TypeError, ValueError):  # It may refuse.
+                wide = self._call(case, counts[-1], torch.float32)
+                trials += list(self._trials(wide, wide.run(kernels), counts))
+        checks: dict[str, set[int | None]] = {trial.check: set() for trial in trials}
+        for trial in trials:
+            if not trial.equal:
+                checks[trial.check].add(trial.value)
+
+        if sequential:
+            samples = [call]
+        else:  # Odd rows of a product cancel, so they have no relative error.
+            ordinary = torch.arange(0, counts[-1], 2, device=self.device)
+            samples = [call.select(ordinary[:count]) for count in (1, 256)]
+        replaced = case.operator in self.replaced
+        return measures.errors(samples[-1], kernels) | {
+            "counts": counts,
+            "checks": checks,
+            "times": [measures.times(sample, kernels) for sample in samples],
+            "built_in_bits": rows.same(whole, call.run(Kernels())) if replaced else None,
+        }
+
+    def _call(self, case: Case, count: int, dtype: torch.dtype) -> Call:
+        make = getattr(Inputs(self.device, dtype), case.operator)
+        return Call(case.operator, make(count, *case.shape))
+
+    def _trials(self, call: Call, whole: Any, counts: list[int]) -> Iterator[rows.Trial]:
+        kernels = self.kernels
+        repeats = all(rows.same(call.run(kernels), whole) for _ in range(2))
+        yield rows.Trial("repeats", repeats)
+        if not repeats:  # Every other check would fail too, and say nothing.
+            return
+        if call.operator == "attention":
+            # Transformers has no paged cache, so a replacement made for it need not read one.
+            paged = self.setup.side.engine != "transformers" or "attention" not in self.replaced
+            yield from sequences.attention_trials(call, kernels, whole, paged)
+        elif call.operator in sequences.OPERATORS:
+            yield from sequences.state_trials(call, kernels, whole)
+        else:
+            yield from rows.row_trials(call, kernels, whole, counts)
