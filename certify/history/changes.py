@@ -46,6 +46,8 @@ class Change(Record):
 
     @property
     def can_move_bits(self) -> bool:
+        if "built-in/" in self.key and None in (self.before, self.after):
+            return False  # A file comes or goes with an edit to another, or with the stack.
         return self.group in CAUSES and self.key.partition(".")[0] not in HARMLESS
 
 

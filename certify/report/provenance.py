@@ -124,6 +124,7 @@ def _left_by_a_run(status_entry: str) -> bool:
     return status_entry.startswith("?? ") and (
         path.name in (REPORT_FILE, EVIDENCE_FILE, SIGNATURE_FILE)
         or path.match(f"{LOGS_FOLDER}/*.log")
+        or path.match("divergence/*.safetensors")
         or "__pycache__" in path.parts
     )
 

@@ -42,7 +42,7 @@ def _conditions(bench: Bench) -> Iterator[Row]:
     )
     order = "interleaved" if bench.interleaved else "not interleaved: the stacks took turns"
     yield "rounds", f"{rounds:,} after a warm-up, {order}"
-    yield "tax", "the first stack's time over that row's. Each figure is a median"
+    yield "tax", "the time of the config's own stack, over that of the row's. Figures are medians"
     for side in bench.sides:
         yield from (("substituted", f"{side.stack} {side.role}: {it}") for it in side.substitutions)
     yield from (("not measured", f"{name}: {why}") for name, why in bench.not_measured.items())

@@ -119,8 +119,6 @@ def _first_moved(token: MovedToken) -> Iterator[Row]:
 
 def _causes(changes: Sequence[Change]) -> Iterator[str]:
     causes = [change for change in changes if change.can_move_bits or change.is_input]
-    # A kernel's file that was edited is likelier than one that was added beside it.
-    causes.sort(key=lambda it: it.group == "kernels" and it.before is None and "/" in it.key)
     for change in causes[:MAX_CAUSES]:
         group, key, before, after = _change(change)
         yield f"{group}: {key} changed from {before} to {after}"

@@ -48,10 +48,15 @@ def failures(results):
 
 
 @pytest.mark.parametrize(
-    ("same_bits", "failing"),
-    [("true", ["compare"]), pytest.param("false", [], marks=pytest.mark.slow)],
+    ("same_bits", "max_tax", "failing"),
+    [
+        ("true", "1.1 decode=1.02", ["compare", "verify"]),
+        pytest.param("false", "", [], marks=pytest.mark.slow),
+    ],
 )
-def test_the_action_signs_and_gates_a_change_that_moves_both_sides(tmp_path, same_bits, failing):
+def test_the_action_signs_and_gates_a_change_that_moves_both_sides(
+    tmp_path, same_bits, max_tax, failing
+):
     moved = nudged(sample_evidence(), [5, 38], "generation_logprobs", "training_logprobs")
     protected = tmp_path / "protected"
     key = prepare(protected, tmp_path / "certify", evidence=moved)
@@ -72,8 +77,9 @@ def test_the_action_signs_and_gates_a_change_that_moves_both_sides(tmp_path, sam
         COMMIT=COMMIT,
         BASE_COMMIT=BASE,
         SAME_BITS=same_bits,
+        MAX_TAX=max_tax,
     )
-    assert done.returncode == len(failing), done.stdout + done.stderr
+    assert done.returncode == bool(failing), done.stdout + done.stderr
     assert failures(tmp_path / "certify/results") == failing
     assert "moved in 2 of 48 tokens" in (tmp_path / "summary").read_text()
     assert "ULP histogram" in (tmp_path / "certify/results/compare.html").read_text()

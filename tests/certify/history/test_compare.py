@@ -152,7 +152,10 @@ def test_the_edited_kernel_is_not_crowded_out_by_new_files_or_another_devices(co
     before, after = sides("a", *others, "rope.py"), sides("b", *new, *others, "rope.py")
     _, text = compare(before, MOVED | after, form="text")
     assert text.split("why: ")[1].startswith("kernels: both.built-in/rope.py changed from a to b")
-    assert "gpu/" not in text
+    assert "gpu/" not in text and text.count("why: ") == 1
+    stock = sides("b") | {"config": sample_config(training={"stack": "stock"})}
+    _, text = compare(before, MOVED | stock, form="text")
+    assert text.split("why: ")[1].startswith("config: training.stack changed")
 
 
 def test_a_key_that_an_older_report_lacks_is_no_change(compare):

@@ -30,6 +30,7 @@ def repository(tmp_path):
         ("runs/a/evidence.safetensors", False),
         ("runs/a/report.sigstore.json", False),
         ("runs/a/logs/training.log", False),
+        ("runs/a/divergence/training.safetensors", False),
         ("engine/__pycache__/linear.pyc", False),
         ("runs/a/logs/kernel.py", True),
         ("training.log", True),
