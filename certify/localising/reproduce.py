@@ -25,7 +25,8 @@ def recorded_config(report: Report, folder: Path) -> Config:
             f"{folder} holds recorded logprobs, and no engine to trace. "
             "Run the job's recipe with `certify run`, and explain that folder."
         )
-    places: Places = defaultdict(lambda: str(folder / REPORT_FILE))
+    file = str(folder / REPORT_FILE)
+    places: Places = defaultdict(lambda: file, {(): file})
     return build_config(report.config | {"explain": True, "tolerance": None}, places)
 
 

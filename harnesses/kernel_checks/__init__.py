@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from certify.protocol import Progress, Setup
+from certify.protocol import Progress, Setup, UsageError
 from harnesses import platform
 from harnesses.kernel_checks import measures, rows, sequences
 from harnesses.kernel_checks.cases import Case, model_cases
@@ -73,7 +73,13 @@ class KernelChecks:
     @torch.no_grad()
     def recall(self, saved: bytes) -> dict[str, Any]:
         """Probe a call that `explain` saved, with today's kernels."""
-        call, notes = Call.from_bytes(saved, self.device)
+        try:
+            call, notes = Call.from_bytes(saved, self.device)
+        except Exception as error:  # JSON, safetensors and PyTorch each have their own.
+            raise UsageError(
+                f"The saved call does not load ({type(error).__name__}: {error}). Remove the "
+                "folder's divergence/, and the fault is reproduced by a new run."
+            ) from None
         result = call.run(self.kernels)
         findings = probe(call, self.kernels, result, notes["rows"], notes["counts"])
         return findings | {"bits": hash_result(result, len(call.first)).tolist()}
