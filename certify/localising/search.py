@@ -12,7 +12,7 @@ from certify.localising.failure import Failure, alone, first_failure
 from certify.localising.replay import Trace, Untraceable
 from certify.localising.trigger import observed_trigger, probed_trigger, varies
 from certify.localising.vanishing import explain_vanishing
-from certify.report.divergence import UNKNOWN, Divergence
+from certify.report.divergence import REPRODUCE, UNKNOWN, Divergence
 from certify.running.jobs import Trial
 from certify.running.sides import Sides
 
@@ -34,7 +34,9 @@ def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Dive
         found = explain_vanishing(sides, failure)
     else:
         found = _describe(sides, failure, difference, folder)
-    return found.model_copy(update={"scenario": failure.trial.scenario.name})
+    return found.model_copy(
+        update={"scenario": failure.trial.scenario.name, "reproduce": REPRODUCE}
+    )
 
 
 def _describe(

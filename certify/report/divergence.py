@@ -5,6 +5,7 @@ from typing import Literal
 from certify.report.record import Record
 
 UNKNOWN = "unknown"
+REPRODUCE = "certify explain DIR --reproduce"
 Role = Literal["generation", "training"]
 
 
@@ -27,3 +28,4 @@ class Divergence(Record):
     notes: list[str] = []
     inputs: dict[Role, str] = {}  # Files of the run's folder, which the signature does not cover.
     standalone: Role | None = None  # That side's saved call shows the fault without the model.
+    reproduce: str | None = None  # A command, with DIR for the run's folder.

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from certify.report.divergence import Divergence
+from certify.report.divergence import REPRODUCE, Divergence
 from certify.report.schema import Report
 from certify.views import words
 from certify.views.page import Bar, Bars, Page, Row, section
@@ -50,8 +50,8 @@ def divergence_rows(divergence: Divergence | None, folder: Path) -> Iterator[Row
         yield "trigger", divergence.trigger
     yield from (("note", note) for note in divergence.notes)
     yield from (("inputs", f"{folder}/{file}") for file in divergence.inputs.values())
-    if divergence.scenario is not None:
-        yield "reproduce", f"certify explain {shlex.quote(str(folder))} --reproduce"
+    if divergence.reproduce:  # Anyone may have written the report, so its own is never shown.
+        yield "reproduce", REPRODUCE.replace("DIR", shlex.quote(str(folder)))
 
 
 def divergence_figures(divergence: Divergence | None) -> Iterator[Bars]:
