@@ -1,5 +1,6 @@
 """Nemotron-H in Megatron's `HybridModel`: its settings, its layers, and its Mamba forward pass."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -42,9 +43,25 @@ def check_hybrid(setup: Setup, architecture: Any) -> None:
         )
     check_invariant(architecture)
     hybrid.check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, architecture)
+    if role == "generation":
+        _check_stages(side, architecture.hybrid_override_pattern)
     for key, value in COVERED_OPTIONS.items():
         if side.engine_options.get(key, value) != value:
             raise UsageError(f"{role}.options.{key} is not supported with a hybrid. Remove it.")
+
+
+def _check_stages(side: Any, pattern: str) -> None:
+    """The dynamic engine refuses a pipeline stage that has Mamba layers but no attention."""
+    ends = (f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
+    first, last = ([it] if isinstance(it := side.options.get(key), int) else [] for key in ends)
+    others = max(1, side.layout.pp - len(first + last))
+    sizes = first + [(len(pattern) - sum(first + last)) // others] * others + last
+    for start, stop in pairwise(accumulate(sizes, initial=0)):
+        if hybrid.MAMBA in (stage := pattern[start:stop]) and hybrid.ATTENTION not in stage:
+            raise UsageError(
+                f"generation.layout.pp={side.layout.pp} leaves a stage with the layers {stage}, "
+                "and Megatron cannot generate without attention in it. Use fewer stages."
+            )
 
 
 def arithmetic_settings(architecture: Any) -> dict[str, Any]:

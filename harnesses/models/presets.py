@@ -66,7 +66,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_HYBRID,
         **_TINY,
         "num_hidden_layers": 6,
-        "hybrid_override_pattern": "ME*M-E",
+        "hybrid_override_pattern": "ME*M*-",
         "chunk_size": 64,
         "mamba_num_heads": 8,
         "mamba_head_dim": 20,

@@ -61,6 +61,7 @@ def _moments(name: str, shape: Sequence[int]) -> tuple[float, float]:
         # Random attention averages its context: undamped, deep layers see one token everywhere.
         return 0.0, 0.7 * unit / math.sqrt(int(layer[1]) + 1)
     if layer := re.fullmatch(r"backbone\.layers\.(\d+)\..*\.(o|out|down)_proj\.weight", name):
-        # Squared ReLU doubles relative errors, so undamped, a deep hybrid would be chaotic.
-        return 0.0, 0.7 * unit / math.sqrt(int(layer[1]) + 1)
+        # Squared ReLU doubles relative errors, so undamped, a deep hybrid would be chaotic. One
+        # flipped expert would also drown what the accuracy check looks for.
+        return 0.0, (0.25 if ".experts." in name else 0.7) * unit / math.sqrt(int(layer[1]) + 1)
     return 0.0, unit

@@ -28,8 +28,27 @@ def _supply_operators() -> None:
         compat.replace(_cpu_ops, f"{operator.__name__}_cpu", operator)
     compat.replace(cpu_moe, "cpu_prepack_moe_weight", lambda weight, isa: weight)
     compat.replace(cpu_moe, "cpu_fused_moe", operators.fused_moe)
+    _admit_ungated_experts(cpu_moe.CPUUnquantizedExperts)
     compat.replace(utils, "check_cpu_sgl_kernel", lambda *shape: False)
     # torch.compile takes seconds to trace these two, and then runs them as they are.
     for name in "compute_token_logprobs", "_compute_token_ranks":
         compat.require(logprob, name)
         setattr(logprob, name, getattr(logprob, name).__wrapped__)
+
+
+def _admit_ungated_experts(experts: Any) -> None:
+    """vLLM builds squared-ReLU experts only for a GPU. The invariant stack needs their weights."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    def check(original: Any, config: Any, *args: Any) -> None:
+        try:
+            original(config, *args)
+        except NotImplementedError as error:  # It is the last of the checks.
+            if "is_act_and_mul" not in str(error):
+                raise
+
+    compat.wrap(FusedMoEConfig, "__post_init__", check)
+    supports = experts._supports_activation
+    ungated = staticmethod(lambda it: supports(it) or it.value == "relu2_no_mul")
+    compat.replace(experts, "_supports_activation", ungated)
+    compat.replace(experts, "_supports_no_act_and_mul", staticmethod(lambda: True))
