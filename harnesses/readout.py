@@ -39,7 +39,8 @@ class Readout:
     def _sample(self, logits: torch.Tensor, keys: Sequence[tuple[int, int]]) -> torch.Tensor:
         """Draw a token from each row, with noise keyed by its (request id, position)."""
         processed = self._truncate(logits[:, : self.vocabulary], *self._processing)
-        cumulative = processed.double().softmax(-1).cumsum(-1)
+        # No softmax: vLLM's invariant mode replaces it with one that cannot do float64.
+        cumulative = processed.double().sub_(processed.amax(-1, keepdim=True)).exp_().cumsum(-1)
         noise = [[uniform(self.sampling.seed, *key)] for key in keys]
         targets = cumulative.new_tensor(noise) * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]

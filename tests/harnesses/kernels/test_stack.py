@@ -33,6 +33,7 @@ def test_a_replacement_is_called_and_counted(name):
 
 def test_experts_count_their_parts(moe):
     stack = Kernels()
+    moe[0].requires_grad_()  # Or a GPU would fuse them.
     checks.assert_same_bits(stack.experts(*moe), kernels.experts(*moe))
     assert stack.calls == {"experts": 1, "grouped_linear": 2, "swiglu": 1}
 
