@@ -5,5 +5,8 @@ model:
 suite: standard
 generation:
   engine: vllm
+  options:
+    # Each size takes most of a second to capture, and vLLM's default has 51.
+    cudagraph_capture_sizes: [1, 8, 16, 32, 64, 160, 320]
 training:
   engine: megatron

@@ -62,6 +62,9 @@ class VllmHarness(TorchHarness):
                 self.capabilities,
                 features=settings.features(config),
                 cache_block=config.cache_config.block_size,
+                most_requests=config.scheduler_config.max_num_seqs,
+                most_rows=config.scheduler_config.max_num_batched_tokens,
+                most_tokens=config.model_config.max_model_len,
             )
         self._stepper: Stepper | None = None
         self._routes: RouteLog | None = None

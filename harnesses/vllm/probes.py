@@ -10,9 +10,6 @@ from harnesses.recorder import Recorder
 from harnesses.reductions import ReductionWatch
 from harnesses.vllm import compat
 
-# Watching doubles the cost of a pass, and later decode steps repeat the first one's operators.
-WATCHED_PASSES = 2
-
 
 class RouteLog:
     """Routers copy their choices into one buffer, as a replayed graph then does too."""
@@ -41,18 +38,21 @@ def _copy_rows(buffer: torch.Tensor, ids: torch.Tensor) -> None:
 
 
 class WatchedCalls:
-    """Enters the watch around a module's first eager calls, at the start and after each `rearm`."""
+    """Enters the watch around a module's first eager call, at the start and after each `rearm`.
+
+    Watching doubles the cost of a pass, and vLLM's prefills and decode steps run the same code.
+    """
 
     def __init__(self, module: torch.nn.Module, watch: ReductionWatch) -> None:
-        self.watch, self.watching, self.left = watch, ExitStack(), WATCHED_PASSES
+        self.watch, self.watching, self.armed = watch, ExitStack(), True
         module.register_forward_pre_hook(self._enter)
         module.register_forward_hook(lambda *_: self.watching.close(), always_call=True)
 
     def rearm(self) -> None:
-        self.left = WATCHED_PASSES
+        self.armed = True
 
     def _enter(self, *_: Any) -> None:
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if self.left and not capturing:
-            self.left -= 1
+        if self.armed and not capturing:
+            self.armed = False
             self.watching.enter_context(self.watch)

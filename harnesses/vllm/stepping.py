@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
 from certify.protocol import Completion, Job, Launch, Progress, Request, Sampling, UsageError
 from harnesses.readout import Readout, row_digests
@@ -147,6 +148,7 @@ class Stepper:
             ignore_eos=True,
             logprobs=0,
             detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
         )
         prompt = {"prompt_token_ids": list(request.prompt)}
         self.indices[self.engine.add_request(str(index), prompt, params)] = index

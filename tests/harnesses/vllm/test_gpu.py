@@ -7,6 +7,8 @@ import pytest
 from tests.end_to_end.command import run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+# From 8 requests on, vLLM 0.26.0 compiles sampling kernels that these runs never call.
+BRIEFLY = "accuracy=false", "generation.options.max_num_seqs=6"
 
 
 def needs_vllm(version):
@@ -40,7 +42,7 @@ def test_a_full_shape_certifies_under_standard(tmp_path, size):
 
 def test_native_0_26_changes_its_fused_norm_at_256_rows(tmp_path):
     needs_vllm("0.26.0")
-    report = run(tmp_path / "run", "vllm-native", "suite=quick", "accuracy=false", exits=1)
+    report = run(tmp_path / "run", "vllm-native", *BRIEFLY, exits=1)
     assert report["error"] is None and report["tokens"]["generation_drift"] > 0
     divergence = report["divergence"]
     assert (divergence["operator"], divergence["inconsistent"]) == ("rms_norm", ["generation"])
@@ -49,7 +51,7 @@ def test_native_0_26_changes_its_fused_norm_at_256_rows(tmp_path):
 
 def test_native_0_35_agrees_with_itself_but_not_with_the_trainer(tmp_path):
     needs_vllm("0.35.0")
-    report = run(tmp_path / "run", "vllm-native", "accuracy=false", exits=1)
+    report = run(tmp_path / "run", "vllm-native", *BRIEFLY, exits=1)
     tokens, divergence = report["tokens"], report["divergence"]
     assert report["error"] is None and not any(it["unmet"] for it in report["scenarios"])
     assert tokens["generation_drift"] == tokens["training_drift"] == 0 < tokens["mismatched"]
