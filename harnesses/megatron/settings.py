@@ -3,7 +3,7 @@
 import difflib
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -25,7 +25,12 @@ SECTIONS = {
         "optimizer": OptimizerConfig,
     },
 }
-GRAPH_SETTINGS = ("cuda_graph_impl", "inference_cuda_graph_scope", "inference_rng_tracker")
+GRAPH_SETTINGS = (
+    "cuda_graph_impl",
+    "cuda_graph_warmup_steps",
+    "inference_cuda_graph_scope",
+    "inference_rng_tracker",
+)
 # The other settings of a model choose kernels, and the invariant stack replaces those.
 INVARIANT_SETTINGS = (
     *GRAPH_SETTINGS,
@@ -40,6 +45,9 @@ UNSUPPORTED = {
     "context_parallel_size": "Context parallelism is not supported",
     "virtual_pipeline_model_parallel_size": "Interleaved pipelines are not supported",
     "num_speculative_tokens": "Speculative decoding is not supported",
+    "disaggregation_role": "Disaggregated serving is not supported",
+    "disaggregation_shards": "Disaggregated serving is not supported",
+    "start_suspended": "certify never suspends the engine",
     "sampling_backend": "certify samples by itself, with keyed noise",
     "logprobs_mode": "certify compares both raw and processed logprobs",
     "lr": "The learning rate is grpo.learning_rate",
@@ -65,12 +73,29 @@ class Settings:
     def build(self, section: str, kind: Any, **more: Any) -> Any:
         values = self.sections[section] | more
         for field in fields(kind):
+            if field.name in self.sections[section]:
+                _check_type(field.name, values[field.name], field.type)
             if isinstance(field.default, Enum) and isinstance(values.get(field.name), str):
                 values[field.name] = type(field.default)[_member(field.default, values[field.name])]
         return kind(**values)
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for section in self.sections.values() for key, value in section.items()}
+
+
+def _check_type(name: str, value: Any, annotation: Any) -> None:
+    """Megatron checks no types: it would take any text for true, or fail only once it is loaded."""
+    kinds = set(get_args(annotation) or [annotation])
+    if value is None and type(None) in kinds:
+        return
+    kinds.discard(type(None))
+    if kinds == {bool} and not isinstance(value, bool):
+        raise ValueError(f"{name}={value!r} is not true or false")
+    # Its sizes in gigabytes are annotated as integers, and take fractions.
+    if kinds == {int} and not name.endswith("_gb") and type(value) is not int:
+        raise ValueError(f"{name}={value!r} is not a whole number")
+    if kinds <= {int, float} and type(value) not in (int, float):
+        raise ValueError(f"{name}={value!r} is not a number")
 
 
 def _member(example: Enum, text: str) -> str:
@@ -103,6 +128,8 @@ def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
         # A later pipeline stage gets its input outside the arguments that a whole graph copies.
         scope = "block" if setup.side.layout.pp == 1 else "layer"
         graph_defaults = {"inference_cuda_graph_scope": scope, "inference_rng_tracker": True}
+        if setup.side.stack == "invariant":  # Nothing tunes itself, so one pass compiles it all.
+            graph_defaults["cuda_graph_warmup_steps"] = 1
         sections["model"] = graph_defaults | sections["model"]
         sections["inference"].setdefault("num_cuda_graphs", 4)
     _check_libraries(setup, settings, device)
@@ -111,7 +138,23 @@ def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
             settings.build(name, kind, **(fixed if name == "model" else {}))
     except (AssertionError, ValueError, TypeError, ImportError) as error:
         raise UsageError(f"Megatron refuses the settings of {role}: {error}") from None
+    if role == "generation":
+        _check_budgets(sections["inference"], setup.side.layout.tp)
     return settings
+
+
+def _check_budgets(inference: dict[str, Any], tp: int) -> None:
+    """The engine checks these only when it starts, after the model has loaded."""
+    for key in "max_requests", "max_tokens", "max_sequence_length", "block_size_tokens":
+        unit = tp if key in ("max_requests", "max_tokens") else 1
+        if not inference[key] or inference[key] < 0 or inference[key] % unit:
+            wanted = f"multiple of tp={unit}" if unit > 1 else "number"
+            raise UsageError(f"generation.options.{key} must be a positive {wanted}.")
+    if (requests := inference["max_requests"]) > (tokens := inference["max_tokens"]):
+        raise UsageError(
+            f"generation.options.max_requests={requests} is more than max_tokens={tokens}. "
+            "Lower it."
+        )
 
 
 def _model_defaults(setup: Setup, fixed: dict[str, Any], device: torch.device) -> dict[str, Any]:

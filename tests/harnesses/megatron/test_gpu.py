@@ -45,7 +45,8 @@ def test_18_steps_move_the_weights_and_no_bit_differs(tmp_path):
 
 
 def test_the_same_steps_fail_with_stock(tmp_path):
-    arguments = [*STOCK, *OUR_ATTENTION, "explain=false"]
+    # Without Transformer Engine each pass loops over 128 experts, so there are few passes.
+    arguments = [*STOCK, *OUR_ATTENTION, "sampling.max_new_tokens=4", "grpo.group_size=2"]
     report = run(tmp_path / "run", "megatron-grpo", *arguments, exits=1)
     assert report["error"] is None and len(report["refits"]) == 19
     assert report["tokens"]["mismatched"] > 0 and report["metrics"]["gen_kl_error"] > 0
