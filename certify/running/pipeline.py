@@ -1,5 +1,6 @@
 """The stages of a run: plan, generate, score, check, and then the same after each update."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -71,6 +72,8 @@ class Pipeline:
             findings.editable_installs |= sides.open[role].ask("editable_installs")
         reference = sides.open["reference"]
         workload = tokenise(reference, config, prompts, sides.capabilities)
+        sizes = (sides.model.config.get(key, 1) for key in ("num_hidden_layers", "hidden_size"))
+        workload = replace(workload, activations=math.prod(sizes))
         if config.router_replay and not workload.experts:
             raise UsageError(
                 f"router_replay=true, but {config.model.name} has no experts. Unset it."
@@ -92,14 +95,19 @@ class Pipeline:
         """Generate every scenario, and then score every one, so that the sides can take turns."""
         sides = self.sides
         tokens = sum(it.new_tokens for scenario in scenarios for it in scenario.requests)
+        restarts = any(scenario.fresh_process for scenario in scenarios)
         generated = []
         sides.use("generation")
+        if restarts:
+            sides.expect_restart("generation")
         with self.display.stage("generating", tokens):
             for scenario in scenarios:
                 if scenario.fresh_process:
                     sides.stop("generation")
                 generated.append(self.generator.generate(sides.use("generation"), scenario))
         sides.use("training")
+        if restarts:
+            sides.expect_restart("training")
         with self.display.stage("scoring", tokens):
             for each in generated:
                 if each.scenario.fresh_process:

@@ -37,12 +37,13 @@ class Sides:
         self.open: dict[str, Side] = {}
         self._stopped: dict[str, list[list[SideFacts]]] = defaultdict(list)
         self._groups = itertools.count()
+        self._successors: dict[Role, tuple[Side, int]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for side in self.open.values():
+        for side in [*self.open.values(), *(side for side, _ in self._successors.values())]:
             side.close()
 
     def start(self, reference: bool = False) -> None:
@@ -60,6 +61,9 @@ class Sides:
         other: Role = "training" if role == "generation" else "generation"
         if not self.together and other in self.open and self.open[other].loaded:
             self.stop(other)
+        if role not in self.open and role in self._successors:
+            self.open[role], group = self._successors.pop(role)
+            self._greet([role], group)
         if role not in self.open:
             self._open(list(ROLES) if self.colocated else [role])
         side = self.open[role]
@@ -71,6 +75,16 @@ class Sides:
                 side.call("load_beside_training" if beside else "load")
             side.loaded = True
         return side
+
+    def expect_restart(self, role: Role) -> None:
+        """Let the side's next process import its engine while the open one works."""
+        if not self.colocated:
+            current = self.open[role]
+            try:
+                group = self._summon([role])
+                self._successors[role] = self.open[role], group
+            finally:
+                self.open[role] = current
 
     def stop(self, name: str) -> None:
         """End a side's processes, keeping their facts. Colocated sides end together."""
