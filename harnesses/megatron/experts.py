@@ -104,5 +104,7 @@ def stacked(weights: list[Any]) -> Tensor:
 def _adjacent(weights: list[Any]) -> bool:
     start, size = weights[0].data_ptr(), weights[0].nbytes
     storages = {it.untyped_storage().data_ptr() for it in (weights[0], weights[-1])}
-    in_order = all(it.data_ptr() == start + index * size for index, it in enumerate(weights))
+    in_order = [*map(Tensor.data_ptr, weights)] == [
+        *range(start, start + len(weights) * size, size)
+    ]
     return in_order and len(storages) == 1

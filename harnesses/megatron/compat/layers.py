@@ -54,7 +54,8 @@ def cached(module: Any, context: Any, q: Any, k: Any, v: Any) -> tuple[Any, Any,
 def expert_weights(experts: Any, linear: str) -> list[torch.nn.Parameter]:
     """Each local expert's `linear_fc1` or `linear_fc2`, from a sequential or a grouped MLP."""
     if hasattr(experts, "local_experts"):
-        return [getattr(expert, linear).weight for expert in experts.local_experts]
+        # Every pass asks, and a module's attributes are ten times slower than its dictionaries.
+        return [it._modules[linear]._parameters["weight"] for it in experts.local_experts]
     grouped = getattr(experts, linear)
     return [getattr(grouped, f"weight{index}") for index in range(experts.num_local_experts)]
 
