@@ -15,6 +15,7 @@ OUR_KERNELS = (
 )
 # Their scales are shared between rows.
 ACROSS_ROWS = ("delayed", "tensorwise", "nvfp4")
+PREFERRED = [("router", "fp32"), ("layout.tp", 1)]  # By the recipes that reach zero.
 # Megatron's options that both sides must share.
 MATCHED = {
     "attention_backend": sources.LATER_ZERO_KL,
@@ -52,10 +53,18 @@ def _key(resolved: Resolved, name: str) -> str:
     role, _, option = name.partition(".options.")
     if not (resolved.is_recipe and option):
         return name
-    hosted = option.startswith("env.") and resolved.config.placement == "colocated"
-    own = role == "generation" and not hosted
+    own = role == "generation" and (not option.startswith("env.") or _own_variables(resolved))
     section = "generation.mcore_generation_config" if own else "megatron_cfg"
     return f"policy.{section}.{option.replace('env.', 'env_vars.', 1)}"
+
+
+def _own_variables(resolved: Resolved) -> bool:
+    """Whether generation has a map of its own. A new one would replace training's."""
+    generation, training = (
+        {it.place for name, it in resolved.settings.items() if name.startswith(prefix)}
+        for prefix in ("generation.options.env.", "training.options.env.")
+    )
+    return generation != training
 
 
 def _set(kind: Kind, setting: Setting, problem: str, value: Any, source: str) -> Finding:
@@ -68,8 +77,8 @@ def _unequal(
     generation, training = (resolved.settings.get(f"{role}.{name}") for role in ROLES)
     if generation and training and generation.value != training.value:
         both = f"generation has {spelt(generation.value)}, and training {spelt(training.value)}"
-        # Training should change if generation has the router that reaches zero, or no such key.
-        keep = generation.value == "fp32" or generation.key == training.key
+        # Training should change if generation has the better value, or no key of its own.
+        keep = (name, generation.value) in PREFERRED or generation.key == training.key
         wrong, right = (training, generation) if keep else (generation, training)
         yield _set(kind, wrong, f"{what}: {both}.", right.value, source)
 

@@ -167,6 +167,8 @@ def _notes(draft: Draft, recipe: Recipe, config: Config) -> Iterator[str]:
     routers = [f"{role}.router" in draft.settings for role in ROLES]
     if routers == [False, True] and config.generation.stack == "invariant" and has_experts(config):
         yield f"generation routes in {config.precision.router}, as training does"
+    if ignored := [it.setting.key for it in draft.findings if it.kind == "ignored"]:
+        yield f"ignored in whole or in part, as in NeMo RL: {', '.join(ignored)}"
     yield from dict.fromkeys(draft.notes)
     replaced = dict(draft.replaced)
     each_side = [OUR_KERNELS.format(f"for {role}") for role in ROLES]

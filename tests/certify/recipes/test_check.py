@@ -42,6 +42,7 @@ def test_an_ignored_router_dtype_is_flagged_only_where_the_model_is_shared(tmp_p
     assert (code, ignored["key"]) == (1, f"{GENERATION}.moe_router_dtype")
     assert ignored["place"] == f"{recipe}, line 5"
     assert found["generation"]["router"]["value"] == "fp32"
+    assert any(ignored["key"] in note for note in found["substitutions"])
 
     code, found = check(capsys, recipe, ZERO, DEDICATED)
     assert (code, found["ignored"], found["generation"]["router"]["value"]) == (1, [], "fp64")
@@ -69,11 +70,22 @@ def test_a_key_that_nothing_reads_is_flagged(tmp_path, capsys, text, key):
             [f"{GENERATION}.tensor_model_parallel_size=2"],
             f"{GENERATION}.tensor_model_parallel_size",
         ),
+        (
+            [
+                f"{TRAINING}.tensor_model_parallel_size=2",
+                f"{GENERATION}.tensor_model_parallel_size=1",
+            ],
+            f"{TRAINING}.tensor_model_parallel_size",
+        ),
         ([f"{GENERATION}.attention_backend=fused"], f"{GENERATION}.attention_backend"),
         ([f"{TRAINING}.context_parallel_size=2"], f"{TRAINING}.context_parallel_size"),
         (["policy.sequence_packing.enabled=true"], "policy.sequence_packing.enabled"),
         (["grpo.async_grpo.enabled=true"], "grpo.async_grpo.enabled"),
-        ([OPTIMISED], f"{GENERATION}.env_vars.CUBLAS_WORKSPACE_CONFIG"),
+        ([OPTIMISED], f"{TRAINING}.env_vars.CUBLAS_WORKSPACE_CONFIG"),
+        (
+            [OPTIMISED, f"{GENERATION}.env_vars.A=1"],
+            f"{GENERATION}.env_vars.CUBLAS_WORKSPACE_CONFIG",
+        ),
         ([OPTIMISED, f"{TRAINING}.moe_router_dtype=fp64"], f"{TRAINING}.moe_router_dtype"),
         (
             [OPTIMISED, f"{TRAINING}.bias_activation_fusion=false"],
