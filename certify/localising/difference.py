@@ -28,10 +28,10 @@ class Difference:
 
     @property
     def example(self) -> tuple[np.void, np.void]:
-        """The pair that is soonest reached again."""
+        """The pair that is soonest reached again, and then the cheapest to run alone."""
         candidates = np.flatnonzero(self.bad)
         launches = self.first["launch"][candidates] + self.second["launch"][candidates]
-        index = candidates[launches.argmin()]
+        index = candidates[np.lexsort([self.first["position"][candidates], launches])[0]]
         return self.first[index], self.second[index]
 
     def operators(self) -> list[tuple[int, str]]:

@@ -64,7 +64,7 @@ def _describe(
     modules = {role: trace.about(point, "module") for role, trace in by_role.items()}
     return Divergence(
         layer=None if layers[-1] == last_layer else layers[-1],
-        operator=_name_in_config(operator, sides.config),
+        operator=_name_in_config(operators, sides.config),
         modules={role: path for role, path in modules.items() if path},
         fused=list(dict.fromkeys(operators)) if len(set(operators)) > 1 else [],
         request=int(example[0]["request"]),
@@ -176,13 +176,21 @@ def _notes(
     return notes
 
 
-def _name_in_config(operator: str, config: Config) -> str:
-    """A replaced `linear` does the work of the operators that would have fused it."""
-    fuses = operator == "grouped_linear" or (
-        operator == "row_parallel_linear" and config.row_slices == 1
-    )
+def _name_in_config(operators: Sequence[str], config: Config) -> str:
+    """Of several operators seen as one, the built-in ones are the same on two invariant sides."""
     replaced = {name for role in ROLES for name in config.side(role).kernels}
-    return "linear" if fuses and "linear" in replaced and operator not in replaced else operator
+
+    def doer(operator: str) -> str:
+        """A replaced `linear` does the work of the operators that would have fused it."""
+        fuses = operator == "grouped_linear" or (
+            operator == "row_parallel_linear" and config.row_slices == 1
+        )
+        return "linear" if fuses and "linear" in replaced and operator not in replaced else operator
+
+    suspects = replaced.intersection(map(doer, operators))
+    if len(suspects) == 1 and all(config.side(role).stack == "invariant" for role in ROLES):
+        return suspects.pop()
+    return doer(principal(operators))
 
 
 def _standalone(probes: dict[Role, dict[str, Any]]) -> Role | None:
