@@ -1,3 +1,3 @@
-# A six-layer Nemotron-H with synthetic weights: Mamba2, attention, MLP and MoE layers. No download.
+# An eight-layer Nemotron-H with synthetic weights: Mamba2, attention, MLP and MoE. No download.
 model:
   name: tiny-hybrid

@@ -65,8 +65,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny-hybrid": {
         **_HYBRID,
         **_TINY,
-        "num_hidden_layers": 6,
-        "hybrid_override_pattern": "ME*M*-",
+        "num_hidden_layers": 8,
+        "hybrid_override_pattern": "M*E-M*EM",  # Each half can be a pipeline stage.
         "chunk_size": 64,
         "mamba_num_heads": 8,
         "mamba_head_dim": 20,

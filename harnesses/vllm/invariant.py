@@ -115,6 +115,7 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
             "a mamba_ssm_cache_dtype other than float32": states.mamba_ssm_cache_dtype != "float32",
             "a mamba_cache_dtype of its own": states.mamba_cache_dtype not in ("auto", "float32"),
             "use_replayssm": states.use_replayssm,
+            "a pipeline stage without attention or experts": _has_a_bare_stage(config),
         }
     if model.is_moe:
         gaps |= {
@@ -140,6 +141,17 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
                 f"{name}={slices} is no multiple of tensor_parallel_size={ranks}. "
                 "Use the least common multiple of the two engines' sizes."
             )
+
+
+def _has_a_bare_stage(config: Any) -> bool:
+    """vLLM builds each stage of a hybrid around both."""
+    from vllm.distributed.utils import get_pp_indices
+
+    pattern = config.model_config.hf_config.hybrid_override_pattern
+    count = config.parallel_config.pipeline_parallel_size
+    stages = (pattern[slice(*get_pp_indices(len(pattern), it, count))] for it in range(count))
+    needed = {hybrid.ATTENTION, hybrid.MOE} & set(pattern)
+    return any(needed - set(stage) for stage in stages)
 
 
 def _splits(config: Any) -> tuple[int, int]:

@@ -77,7 +77,7 @@ def test_layouts_agree(tmp_path, layouts):
     [
         ("training.stack=stock", "is a hybrid, which engine=megatron does not load under"),
         ("generation.options.prefix_caching_mamba_gb=1", "is not supported with a hybrid"),
-        ("generation.layout.pp=3", "leaves a stage with the layers ME, and Megatron cannot"),
+        ("generation.layout.pp=4", "leaves a stage with the layers EM, and Megatron cannot"),
     ],
 )
 def test_what_megatron_cannot_run_is_refused(tmp_path, setting, message):

@@ -54,7 +54,7 @@ def test_the_preset_certifies_under_standard(tmp_path):
 
 @pytest.mark.parametrize(
     ("operator", "fault", "layer"),
-    [("mamba_scan", "scan_with_a_bf16_state", 0), ("experts", "experts_weighted_after_fc2", 1)],
+    [("mamba_scan", "scan_with_a_bf16_state", 0), ("experts", "experts_weighted_after_fc2", 2)],
 )
 def test_a_planted_fault_is_traced(tmp_path, operator, fault, layer):
     settings = f"generation.kernels.{operator}=tests.faults.hybrid:{fault}", "accuracy=false"
@@ -96,5 +96,5 @@ def test_transformers_own_generate_gives_the_bits_of_scoring():
 def test_what_the_kernels_lack_is_refused(tmp_path):
     with pytest.raises(UsageError, match="latent experts and routing by groups"):
         make_invariant(build(moe_latent_size=32, n_group=2))
-    with pytest.raises(UsageError, match=r"has the layers ME, but a hybrid needs both"):
-        run_inline(tmp_path / "run", "model.layers=2", model="tiny-hybrid")
+    with pytest.raises(UsageError, match=r"has the layers M, but a hybrid needs both"):
+        run_inline(tmp_path / "run", "model.layers=1", model="tiny-hybrid")

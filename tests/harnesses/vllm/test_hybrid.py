@@ -21,7 +21,7 @@ def certified(folder, *overrides, **options):
 
 def test_states_survive_every_schedule_and_agree_with_megatron(tmp_path):
     with only(*STATEFUL):
-        report = certified(tmp_path, "suite=standard")
+        report = certified(tmp_path, "suite=standard", "model.layers=5")
     assert {scenario.name for scenario in report.scenarios} == set(STATEFUL)
 
 
@@ -38,10 +38,11 @@ def test_a_step_is_refitted_into_another_layout(tmp_path, layout):
     ("setting", "message"),
     [
         ("stack=stock", "is a hybrid, which engine=vllm does not load under stack=stock"),
+        ("layout.pp=4", "a pipeline stage without attention or experts"),
         ("options.enable_prefix_caching=true", "cached Mamba prefixes"),
         ("options.mamba_ssm_cache_dtype=bfloat16", "mamba_ssm_cache_dtype other than float32"),
     ],
 )
-def test_what_would_round_or_skip_a_state_is_refused(tmp_path, setting, message):
+def test_what_is_not_covered_is_refused(tmp_path, setting, message):
     with pytest.raises(UsageError, match=message):
         run(tmp_path, f"generation.{setting}")
