@@ -139,8 +139,8 @@ class RemoteProcess:
     def exit_code(self, patience: float = 0) -> int | None:
         return self._ask("exit_code", patience)
 
-    def log_stack(self) -> None:
-        self.tell("log_stack")
+    def log_stack(self) -> str | None:
+        return self._ask("log_stack")
 
     def kill(self) -> None:
         output = self._ask("kill")
@@ -178,7 +178,7 @@ def serve_as_agent(launch: Launch, timeout: float) -> int:
                 if method == "start":
                     processes[name] = Process(argument, Client(address, authkey=secret), log)
                 elif method == "log_stack":
-                    processes[name].log_stack()
+                    controller.send((method, processes[name].log_stack()))
                 elif method == "exit_code":
                     controller.send((method, processes[name].exit_code(argument)))
                 else:

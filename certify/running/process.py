@@ -39,6 +39,7 @@ class Process:
         variables |= {
             key: value for key, value in os.environ.items() if not WITHHELD.fullmatch(key)
         }
+        self._log = log
         python, descriptor = command.python or sys.executable, connection.fileno()
         with connection, log.open("ab") as output:
             self._popen = subprocess.Popen(
@@ -56,9 +57,12 @@ class Process:
             return self._popen.wait(patience)
         return None
 
-    def log_stack(self) -> None:
+    def log_stack(self) -> str:
+        """Have the worker log where it stands, and return that."""
+        start = self._log.stat().st_size
         self._popen.send_signal(signal.SIGUSR1)
         time.sleep(0.2)
+        return self._log.read_bytes()[start:].decode(errors="replace")
 
     def kill(self) -> None:
         """Kill the worker and everything that it started. It holds nothing worth saving."""

@@ -1,5 +1,6 @@
 """The controller's conversation with worker processes."""
 
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -11,13 +12,15 @@ from certify.protocol import Progress
 from certify.report import LOGS_FOLDER
 
 POLL_SECONDS = 0.5
+# In a dump of stacks: a thread whose innermost frame waits for other ranks.
+IN_COLLECTIVE = re.compile(r'first\):\n +File ".*(distributed|communication)\w*\.py"')
 
 
 class Handle(Protocol):
     """A `Process`, here or on another node."""
 
     def exit_code(self, patience: float = 0) -> int | None: ...
-    def log_stack(self) -> None: ...
+    def log_stack(self) -> str | None: ...
     def kill(self) -> None: ...
 
 
@@ -69,23 +72,34 @@ def gather(workers: Sequence[Worker], timeout: float, progress: Progress) -> lis
     while pending:
         ready = wait(list(pending), min(POLL_SECONDS, timeout))
         for worker in [worker for connection, worker in pending.items() if connection in ready]:
-            kind, value = worker.receive()
+            try:
+                kind, value = worker.receive()
+            except Inconclusive:
+                # A rank's death breaks the others' collectives, and they may say so first.
+                _check_alive([other for other in workers if other is not worker])
+                raise
             deadline = time.monotonic() + timeout
             if kind == "result":
                 results[pending.pop(worker.connection)] = value
             elif worker is workers[0]:
                 progress(value)
         if not ready:
-            _check_alive(list(pending.values()), timeout, late=time.monotonic() > deadline)
+            _check_alive(list(pending.values()))
+            if time.monotonic() > deadline:
+                raise _hang(list(pending.values()), timeout)
     return [results[worker] for worker in workers]
 
 
-def _check_alive(workers: Sequence[Worker], timeout: float, late: bool) -> None:
+def _check_alive(workers: Sequence[Worker]) -> None:
     for worker in workers:
         # A child that it forked may keep the connection open after its death.
         if worker.process.exit_code() is not None:
             raise worker.death()
-    if late:
-        for worker in workers:
-            worker.process.log_stack()
-        raise workers[0].failure(f"made no progress for {timeout:g} s (timeout)")
+
+
+def _hang(workers: Sequence[Worker], timeout: float) -> Inconclusive:
+    """Blame the workers that are not merely waiting for the others."""
+    stuck = [it for it in workers if not IN_COLLECTIVE.search(it.process.log_stack() or "")]
+    first, *others = stuck or workers
+    also = f", nor did {', '.join(it.name for it in others)}" if others else ""
+    return first.failure(f"made no progress for {timeout:g} s (timeout){also}")
