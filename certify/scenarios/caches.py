@@ -24,7 +24,9 @@ def prefix_cache(planner: Planner, long: Request) -> None:
     planner.add("cold-cache", [long], expectations=[expect.COLD])
     planner.add("warm-cache", [long], WARM, expectations=[_hits(planner, [len(long.prompt) - 1])])
     cuts = [n for n in (LONGEST_PREFIX, 1024, 512, 333, 256, 128, 64, 21) if n < len(long.prompt)]
-    requests = [planner.request(long.prompt[:n] + planner.noise(11), 8) for n in cuts or [1]]
+    # Attention over more keys moves the residual less, so it needs more new rows to show a fault.
+    prompts = [long.prompt[:n] + planner.noise(11 + n // 12) for n in cuts or [1]]
+    requests = [planner.request(prompt[: planner.context - 8], 8) for prompt in prompts]
     together = Schedule(min(4, planner.most_requests), warm=True)
     planner.add("partly-warm-cache", requests, together, expectations=[_hits(planner, cuts)])
 

@@ -49,3 +49,4 @@ class Workload:
     context: int
     capabilities: dict[Role, Capabilities]
     experts: int = 0  # In each MoE layer.
+    activations: int = 1  # Of one token: the layers times the hidden size.

@@ -11,6 +11,8 @@ from certify.scenarios.planner import Planner
 EVERY_COUNT = 320
 MOST_ROWS = 4096
 MOST_LOGITS = 2**27  # In one scoring pass.
+ENOUGH_VALUES = 2**19  # Of the hidden states, at each small row count.
+MOST_REPEATED_ROWS = 96
 NEW_TOKENS = 2  # One from the prefill, and one from the keys that it left.
 
 
@@ -28,19 +30,23 @@ def row_counts(planner: Planner) -> None:
 
 
 def small_row_counts(planner: Planner) -> None:
-    """Another order of summation moves few 16-bit values, so one pass of a few rows can miss it."""
+    """Another order of summation moves few 16-bit values, so one pass of a few rows can miss it.
+
+    Small counts are therefore repeated, the more often the smaller the model is.
+    """
+    rows = min(MOST_REPEATED_ROWS, math.ceil(ENOUGH_VALUES / planner.workload.activations))
     most = min(32, planner.most_requests)
     scoring = Schedule(2, gradients=planner.has("training", "gradients"))
     proofs = [expect.decoded_at(most)]
     graphs = [expect.REPLAYED_GRAPHS] * planner.has("generation", "graphs")
-    requests = _draining(planner, most, rows_at_each=64)
+    requests = _draining(planner, most, rows)
     planner.add(
         "small-row-counts", requests, Schedule(most), scoring, proofs + graphs, together=True
     )
-    requests = _draining(planner, most, rows_at_each=12)
+    requests = _draining(planner, most, math.ceil(rows / 8))
     planner.add("eager", requests, Schedule(most, graphs=False), Schedule(8), proofs, together=True)
 
-    lengths = [length for length in range(2, 13) for _ in range(24 // length)]
+    lengths = [length for length in range(2, 9) for _ in range(rows // 2 // length + 1)]
     requests = [planner.request(1, length - 1) for length in lengths]
     batch = Schedule(min(len(requests), planner.most_requests))
     proof = expect.launched("training", lengths)
@@ -48,8 +54,11 @@ def small_row_counts(planner: Planner) -> None:
 
 
 def large_row_counts(planner: Planner, per_doubling: int) -> None:
-    """Each power of two exactly, on both sides. Between them, counts that fill no tile."""
-    group = 2 ** min(4, planner.most_requests.bit_length() - 1)
+    """Each power of two exactly, on both sides. Between them, counts that fill no tile.
+
+    A prompt's rows show only in the tokens that follow them, so the prompts are many and short.
+    """
+    group = 2 ** min(5, planner.most_requests.bit_length() - 1)
     powers = [2**exponent for exponent in range(9, MOST_ROWS.bit_length())]
     counts = [rows - scored for rows in powers for scored in (group * NEW_TOKENS, 0)]
     packs = group > 1 and planner.has("training", "packing")
@@ -76,7 +85,7 @@ def many_responses(planner: Planner) -> None:
 
 def _draining(planner: Planner, count: int, rows_at_each: int) -> list[Request]:
     """Requests that leave one by one, once that many rows have been decoded at each count."""
-    stays = (min(math.ceil(rows_at_each / rows), 24) for rows in range(count, 0, -1))
+    stays = (min(math.ceil(rows_at_each / rows), 32) for rows in range(count, 0, -1))
     ends = [*itertools.accumulate(stays)][::-1]
     return [planner.request(2 + 5 * index % 11, 1 + steps) for index, steps in enumerate(ends)]
 

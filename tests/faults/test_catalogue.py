@@ -1,0 +1,70 @@
+"""Every planted fault is caught: here by its own scenario, and in the slow tests by its suite."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.certify.samples import certify
+from tests.faults.catalogue import ACCURACY, FAULTS, UPGRADE
+from tests.faults.running import LONG, run_fault, run_whole
+
+each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+
+
+def assert_caught(report, fault):
+    assert (report.verdict, report.error) == (fault.verdict, None), report.reasons
+    if fault.scenario == ACCURACY:
+        assert not report.tokens.differ
+        assert any(check.error > check.limit for check in report.accuracy)
+        return
+    scenario = [it for it in report.scenarios if it.name == fault.scenario][-1]
+    if fault.verdict == "INCONCLUSIVE":
+        assert scenario.unmet
+    else:
+        assert scenario.tokens.differ if fault.operator else scenario.tokens.non_finite
+
+
+def traced(report, fault):
+    found = report.divergence
+    wanted = fault.layer, fault.operator, fault.tensor
+    return found is not None and (found.layer, found.operator, found.tensor) == wanted
+
+
+@each_fault
+def test_a_fault_is_caught_by_its_scenario(tmp_path, fault):
+    shallow = ["model.layers=2"] * (fault.scenario in LONG)
+    assert_caught(run_fault(tmp_path / "run", fault, *shallow), fault)
+
+
+def test_an_upgrade_certifies_and_compare_shows_it(tmp_path, capsys):
+    runs = {"before": replace(UPGRADE, overrides=()), "after": UPGRADE}
+    for name, fault in runs.items():
+        assert run_fault(tmp_path / name, fault).verdict == "CERTIFIED"
+    folders = [tmp_path / name for name in runs]
+    assert certify(capsys, "compare", *folders, "--require-same-bits")[0] == 1
+    assert certify(capsys, "compare", folders[0], folders[0], "--require-same-bits")[0] == 0
+
+
+def test_the_manual_lists_every_fault():
+    manual = (Path(__file__).parents[2] / "docs/suites.md").read_text()
+    for fault in *FAULTS, UPGRADE:
+        (row,) = (line for line in manual.splitlines() if f"| `{fault.name}` |" in line)
+        assert fault.scenario in row and (fault.operator or "") in row
+
+
+@pytest.mark.slow
+def test_nine_in_ten_faults_are_traced_to_their_layer_and_operator(tmp_path):
+    faults = [fault for fault in FAULTS if fault.operator]
+    reports = {it: run_fault(tmp_path / it.name, it, "explain=true") for it in faults}
+    missed = {
+        it.name: report.divergence for it, report in reports.items() if not traced(report, it)
+    }
+    print(f"traced {len(faults) - len(missed)} of {len(faults)}; missed {missed}")
+    assert len(missed) <= len(faults) // 10
+
+
+@pytest.mark.slow
+@each_fault
+def test_a_fault_is_caught_by_its_whole_suite(tmp_path, fault):
+    assert_caught(run_whole(tmp_path / "run", fault), fault)
