@@ -5,7 +5,9 @@ model:
   name: qwen3-8b
 generation:
   engine: vllm
-  options: {max_model_len: 1024}
+  options:
+    max_model_len: 1024
+    cudagraph_capture_sizes: [8, 256]  # Keep these equal to the batch sizes.
 bench:
   roles: [generation]
   batch_sizes: [256, 8]

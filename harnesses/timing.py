@@ -78,7 +78,7 @@ class Head:
         logits = logits[:, : self.vocabulary]
         if self.processes:
             logits = (truncate if self.kernels else stock_truncate)(logits, *self.processing)
-        probabilities = logits.softmax(-1, dtype=torch.float32)
+        probabilities = logits.float().softmax(-1)
         noise = torch.empty_like(probabilities).exponential_(generator=self.generator)
         tokens = probabilities.div_(noise).argmax(-1)
         self._logprobs(logits, tokens).cpu()
@@ -96,7 +96,8 @@ class Head:
     def _logprobs(self, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         if self.kernels:
             return self.kernels.logprobs(logits, tokens)
-        return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
+        # Not `dtype=`: the engines' own invariant log_softmax refuses to widen.
+        return logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 def drop_gradients(network: torch.nn.Module) -> None:

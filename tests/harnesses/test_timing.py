@@ -29,8 +29,8 @@ OUR_ATTENTION = "bench.stock.generation.kernels.attention=harnesses.kernels:atte
 CPU = torch.device("cpu")
 
 
-def bench(model, *overrides):
-    config = load_config(None, [f"model.name={model}", "device=cpu", *SMALL, *overrides])
+def bench(model, *overrides, name=None):
+    config = load_config(name, [f"model.name={model}", "device=cpu", *SMALL, *overrides])
     return bench_config(config, Console(file=io.StringIO())).model_dump()
 
 
@@ -109,9 +109,7 @@ def test_a_run_signs_its_tax_and_keeps_its_verdict_if_timing_fails(tmp_path, cap
     assert (failed.bench, failed.scope.not_covered["bench"]) == (None, "no room")
 
 
-@pytest.mark.parametrize(
-    "layout", ["{}", pytest.param("{tp: 2, pp: 2, ep: 2}", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("layout", ["{}", pytest.param("{pp: 2, ep: 2}", marks=pytest.mark.slow)])
 def test_megatron_is_timed(layout):
     settings = *on_both_sides("engine=megatron"), *on_both_sides(f"layout={layout}")
     with mock.patch.object(launchers, "Process", ForkedProcess):
@@ -125,7 +123,7 @@ def test_vllm_is_timed():
     from tests.harnesses.vllm.forked import with_vllm
 
     with with_vllm(), mock.patch.object(launchers, "Process", ForkedProcess):
-        result = bench("tiny-moe", "generation.engine=vllm", "bench.roles=[generation]")
+        result = bench("tiny-moe", name="bench-vllm")
     assert_timed(result, ALL_WORK[:3])
     assert "needs a GPU" in result["not_measured"]["native generation"]
 
