@@ -6,7 +6,7 @@ model:
 placement: colocated
 steps: 2
 sampling:
-  max_new_tokens: 8
+  max_new_tokens: 4
 precision:
   recipe: routed-experts-mxfp8
   first_layers_bf16: 1

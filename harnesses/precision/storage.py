@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from certify.protocol import UsageError
-from harnesses.kernels.mxfp8 import ALL, BLOCK, Mxfp8Tensor
+from harnesses.kernels.mxfp8 import BLOCK, Mxfp8Tensor
 from harnesses.kernels.mxfp8_linear import Mxfp8Weight, mxfp8_of
 from harnesses.precision.modules import module_weights
 
@@ -29,7 +29,7 @@ def quantise_modules(network: Any, modules: Mapping[str, str], masters: bool) ->
         _mark(parameters, stores=modules[path] == "mxfp8", experts=".experts." in path)
         for parameter in parameters:
             if (stored := storage_of(parameter)) is not None:
-                _store(stored, parameter)
+                stored.write(parameter.detach())
                 if not masters:
                     parameter.data = placeholder(parameter, parameter.shape)
 
@@ -45,15 +45,6 @@ def _mark(parameters: Sequence[Any], stores: bool, experts: bool) -> None:
     else:
         for parameter in parameters:
             parameter.mxfp8 = weight(*parameter.shape)
-
-
-def _store(stored: Mxfp8Tensor, values: Tensor) -> None:
-    """One expert at a time, since quantising works on float32 copies."""
-    if values.dim() == 2:
-        stored.write(values)
-    else:
-        for expert, matrix in enumerate(values):
-            stored[expert].write(matrix)
 
 
 def placeholder(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -80,7 +71,7 @@ def requantise(network: Any) -> None:
     """Bring the storage up to date with the masters, once they have changed."""
     for parameter in network.parameters():
         if (stored := storage_of(parameter)) is not None and not is_placeholder(parameter):
-            _store(stored, parameter)
+            stored.write(parameter.detach())
 
 
 def read(parameter: Tensor) -> Tensor:
@@ -92,6 +83,6 @@ def write(parameter: Tensor, dim: int, places: Tensor, values: Tensor) -> None:
     """`index_copy_` for a matrix. MXFP8 storage takes only whole rows."""
     stored = storage_of(parameter)
     if stored is not None:
-        stored.write(values, places if dim == 0 else ALL)
+        stored.write(values, places if dim == 0 else None)
     if stored is None or not is_placeholder(parameter):
         parameter.detach().index_copy_(dim, places, values)

@@ -13,18 +13,15 @@ from harnesses.precision.storage import lies_in
 
 def by_definition(x: Tensor) -> Tensor:
     """`x` rounded to MXFP8: blocks of 32, scaled by 2^ceil(log2(amax / 448)) into E4M3."""
-    blocks = x.double().unflatten(-1, (x.shape[-1] // 32, 32))
-    largest = blocks.abs().amax(-1, keepdim=True).clamp(min=448 * 2.0**-126)
+    blocks = x.unflatten(-1, (x.shape[-1] // 32, 32))
+    largest = blocks.abs().amax(-1, keepdim=True).double().clamp(min=448 * 2.0**-126)
     scale = (largest / 448).log2().ceil().exp2().float()
-    values = (blocks.float() / scale).to(torch.float8_e4m3fn).float() * scale
+    values = (blocks / scale).to(torch.float8_e4m3fn).float().mul_(scale)
     return values.flatten(-2).to(x.dtype)
 
 
 class RoundedLinears(TorchFunctionMode):
-    """While it is entered, `linear` rounds both operands wherever its weight is of `modules`.
-
-    Experts must run in Transformers' eager implementation, which calls `linear` for each.
-    """
+    """While it is entered, a product rounds both operands if its weight is of `modules`."""
 
     def __init__(self, network: Any, modules: Mapping[str, str]) -> None:
         super().__init__()
@@ -36,8 +33,11 @@ class RoundedLinears(TorchFunctionMode):
         ]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and self._quantised(args[1]):
-            args = by_definition(args[0]), by_definition(args[1]), *args[2:]
+        name = getattr(func, "__name__", "")
+        if (name == "linear" or "grouped_mm" in name) and self._quantised(args[1]):
+            x, weight, *rest = args
+            weight = by_definition(weight) if name == "linear" else by_definition(weight.mT).mT
+            args = by_definition(x), weight, *rest
         return func(*args, **(kwargs or {}))
 
     def _quantised(self, weight: Tensor) -> bool:

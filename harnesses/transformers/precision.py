@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from harnesses.kernels.mxfp8 import ALL, Mxfp8Tensor
+from harnesses.kernels.mxfp8 import Mxfp8Tensor
 from harnesses.precision.storage import is_placeholder, lies_in, storage_of
 from harnesses.transformers.loading import checkpoint_views
 
@@ -16,10 +17,12 @@ class View:
 
     plain: Tensor
     stored: Mxfp8Tensor | None = None
-    rows: slice = ALL
+    rows: Tensor | None = None
 
     def read(self) -> Tensor:
-        return self.plain if self.stored is None else self.stored.read()[..., self.rows, :]
+        if self.stored is None:
+            return self.plain
+        return self.stored.read() if self.rows is None else self.stored.read()[self.rows]
 
     def write(self, tensor: Tensor) -> None:
         if self.stored is not None:
@@ -38,8 +41,9 @@ def stored_views(network: Any) -> dict[str, View]:
         if len(names) == 1:
             views[names[0]] = View(plain[names[0]], stored)
             continue
+        every_row = torch.arange(parameter.shape[1], device=parameter.device)
         for index, name in enumerate(names):  # They lie end to end, expert after expert.
             rows = len(plain[name])
             expert, first = divmod(index * rows, parameter.shape[1])
-            views[name] = View(plain[name], stored[expert], slice(first, first + rows))
+            views[name] = View(plain[name], stored[expert], every_row[first : first + rows])
     return views

@@ -77,8 +77,7 @@ class Reference:
         # A container may have switched TF32 on, which would blur the float32 reference.
         torch.set_float32_matmul_precision("highest")
         mxfp8 = self.model.mxfp8.get("training") if dtype != "fp32" else None
-        options = {"experts_implementation": "eager"} if mxfp8 else {}
-        network = empty_model(self.model, platform.DTYPES[dtype], self.device, **options).eval()
+        network = empty_model(self.model, platform.DTYPES[dtype], self.device).eval()
         weights, base = Weights(self.model), network.base_model
         paths = {module: path for path, module in network.named_modules()}
         # `network.device` is that of its first parameter, so the embeddings stay.

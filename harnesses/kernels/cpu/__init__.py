@@ -159,6 +159,25 @@ def combine(outputs: Tensor) -> Tensor:
     return out
 
 
+def round_to_mxfp8(x: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    call("round_to_mxfp8", out, x, x.numel() // 32)
+    return out
+
+
+def quantise(data: Tensor, scale: Tensor, x: Tensor, rows: Tensor | None) -> None:
+    layout = (x.shape[:-1].numel(), data.shape[-2], data.shape[-1] // 32)
+    bad_index = f"MXFP8: a row is outside the matrix's {data.shape[-2]}."
+    call("quantise", data, scale, x, rows, *layout, bad_index=bad_index)
+
+
+def dequantise(data: Tensor, scale: Tensor) -> Tensor:
+    out = data.new_empty(data.shape, dtype=torch.bfloat16)
+    layout = (data.shape[:-1].numel(), data.shape[-2], data.shape[-1] // 32)
+    call("dequantise", out, data, scale, *layout)
+    return out
+
+
 def log_softmax_at(logits: Tensor, tokens: Tensor) -> Tensor:
     out = logits.new_empty(logits.shape[0], dtype=torch.float32)
     layout = (*logits.shape, logits.stride(0), logits.dtype)

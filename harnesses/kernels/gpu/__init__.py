@@ -21,7 +21,7 @@ from harnesses.kernels.gpu.grouped_matmul import grouped_matmul
 from harnesses.kernels.gpu.log_softmax import log_softmax_at
 from harnesses.kernels.gpu.mamba_scan import mamba_scan
 from harnesses.kernels.gpu.matmul import matmul
-from harnesses.kernels.gpu.mxfp8 import dequantise, round_to_mxfp8
+from harnesses.kernels.gpu.mxfp8 import dequantise, quantise, round_to_mxfp8
 from harnesses.kernels.gpu.rms_norm import rms_norm
 from harnesses.kernels.gpu.rope import rope
 from harnesses.kernels.gpu.top_experts import top_experts, top_sigmoids
@@ -38,6 +38,7 @@ __all__ = [
     "log_softmax_at",
     "mamba_scan",
     "matmul",
+    "quantise",
     "rms_norm",
     "rope",
     "round_to_mxfp8",

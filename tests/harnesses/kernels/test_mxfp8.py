@@ -3,7 +3,7 @@ import torch
 
 from harnesses import kernels as built_in
 from harnesses.kernels import Kernels
-from harnesses.kernels.mxfp8 import quantise, round_to_mxfp8
+from harnesses.kernels.mxfp8 import round_to_mxfp8
 from harnesses.kernels.mxfp8_linear import Mxfp8Weight
 from harnesses.precision.yardstick import by_definition
 from tests.harnesses.kernels.checks import assert_rows_independent, assert_same_bits, int32
@@ -31,7 +31,7 @@ def test_rounding_follows_the_definition_for_every_value():
 def test_a_scale_is_the_least_power_of_two_that_brings_its_block_within_448():
     x = torch.zeros(6, 32)
     x[:, 7] = torch.tensor([448, -450, 1, 0, torch.inf, torch.nan])
-    assert quantise(x.bfloat16())[1].flatten().tolist() == [127, 128, 119, 0, 255, 255]
+    assert stored(x.bfloat16()).scale[:96:16].tolist() == [127, 128, 119, 0, 255, 255]
     assert not round_to_mxfp8(x.bfloat16())[4:].isfinite().any()
 
 
@@ -40,9 +40,13 @@ def test_scales_lie_in_megatrons_canonical_layout():
     row, column = torch.arange(130)[:, None], torch.arange(5)
     places = (row // 128 * 2 + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
     expected = torch.zeros(2, 256 * 8, dtype=torch.uint8)
-    expected[:, places] = quantise(x)[1]
+    blocks = x.double().unflatten(-1, (5, 32))
+    exponents = (blocks.abs().amax(-1) / 448).log2().ceil().clamp(min=-127)
+    expected[:, places] = (exponents + 127).byte()
+    data = (blocks / exponents.exp2()[..., None]).flatten(-2).float().to(torch.float8_e4m3fn)
     tensor = stored(x)
     assert tensor.data.dtype == torch.float8_e4m3fn and torch.equal(tensor.scale, expected)
+    assert torch.equal(tensor.data.view(torch.uint8), data.view(torch.uint8))
     assert_same_bits(tensor.read(), round_to_mxfp8(x))
 
 
@@ -51,7 +55,7 @@ def test_writing_some_rows_of_one_expert_is_in_place_and_leaves_the_others():
     tensor = stored(x)
     data, scale = tensor.data, tensor.scale
     x[1, 100:] = normal(30, 160)
-    tensor[1].write(x[1, 100:], slice(100, None))
+    tensor[1].write(x[1, 100:], torch.arange(100, 130))
     assert torch.equal(scale, stored(x).scale)
     assert torch.equal(data.view(torch.uint8), stored(x).data.view(torch.uint8))
 
@@ -61,6 +65,8 @@ def test_inputs_that_mxfp8_cannot_hold_are_refused():
         round_to_mxfp8(normal(2, 48))
     with pytest.raises(ValueError, match=r"Expected torch\.bfloat16"):
         round_to_mxfp8(torch.zeros(2, 32))
+    with pytest.raises(ValueError, match="outside the matrix"):
+        stored(normal(2, 32)).write(normal(1, 32), torch.tensor([2]))
 
 
 PRODUCTS = {

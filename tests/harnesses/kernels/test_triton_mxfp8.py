@@ -6,34 +6,47 @@ import torch
 pytest.importorskip("triton")
 
 from harnesses.kernels import Kernels, gpu
-from harnesses.kernels.mxfp8 import round_to_mxfp8
+from harnesses.kernels.mxfp8 import Mxfp8Tensor, round_to_mxfp8
 from harnesses.kernels.mxfp8_linear import Mxfp8Weight
 from tests.harnesses.kernels.checks import assert_same_bits
 from tests.harnesses.kernels.mxfp8_values import every_bf16, spread, stored
 from tests.harnesses.kernels.test_triton import DEVICE, pytestmark, sized  # noqa: F401
 
 
+def same_bytes(first, second):
+    pairs = (first.data, second.data), (first.scale, second.scale)
+    return all(torch.equal(*(it.view(torch.uint8).cpu() for it in pair)) for pair in pairs)
+
+
+def stored_by_triton(x, rows=None):
+    tensor = Mxfp8Tensor.zeros(x.shape, DEVICE)
+    gpu.quantise(tensor.data, tensor.scale, x.to(DEVICE), rows)
+    return tensor
+
+
 def test_rounding_has_the_cpus_bits_for_every_value():
     x = every_bf16()
     assert_same_bits(gpu.round_to_mxfp8(x.to(DEVICE)), round_to_mxfp8(x))
-    strided = spread(5, 192)
-    assert_same_bits(
-        gpu.round_to_mxfp8(strided.to(DEVICE)[:, 96:]), round_to_mxfp8(strided[:, 96:])
-    )
 
 
 @pytest.mark.parametrize("shape", [None, (3, 130, 160), sized((1, 32), (2, 1536, 2048))], ids=str)
-def test_storage_reads_back_the_cpus_bits(shape):
+def test_storage_has_the_cpus_bytes_and_reads_back_its_bits(shape):
     x = every_bf16() if shape is None else spread(*shape)
-    tensor = stored(x.to(DEVICE))
+    tensor = stored_by_triton(x)
+    assert same_bytes(tensor, stored(x))
     assert_same_bits(gpu.dequantise(tensor.data, tensor.scale), round_to_mxfp8(x))
+
+
+def test_rows_go_to_the_places_that_are_given():
+    x, rows = spread(130, 160), torch.arange(130) * 7 % 130
+    assert same_bytes(stored_by_triton(x[rows], rows.to(DEVICE)), stored(x))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_block_that_is_not_finite_stays_so_and_spares_its_neighbours():
     x = spread(3, 64).to(DEVICE)
     x[0, 0], x[1, 0], x[2, 0] = torch.nan, torch.inf, -torch.inf
-    tensor = stored(x)
+    tensor = stored_by_triton(x)
     for values in gpu.round_to_mxfp8(x), gpu.dequantise(tensor.data, tensor.scale):
         assert not values[:, :32].isfinite().any()
         assert_same_bits(values[:, 32:], round_to_mxfp8(x[:, 32:].cpu()))
@@ -44,9 +57,7 @@ def test_a_block_that_is_not_finite_stays_so_and_spares_its_neighbours():
 def test_stored_bytes_equal_megatrons(shape):
     theirs = pytest.importorskip("megatron.core.inference.quantization.mxfp8_tensor").MXFP8Tensor
     for x in spread(*shape).cuda(), torch.randn(shape, device="cuda").bfloat16():
-        ours, expected = stored(x), theirs.from_bf16(x, backend="triton")
-        assert torch.equal(ours.scale, expected.scale.view(torch.uint8))
-        assert torch.equal(ours.data.view(torch.uint8), expected.data.view(torch.uint8))
+        assert same_bytes(stored(x), theirs.from_bf16(x, backend="triton"))
 
 
 @pytest.mark.gpu

@@ -93,7 +93,10 @@ def choose_by_sigmoid():
 
 def convert_mxfp8():
     gpu.round_to_mxfp8(blank(8, 768))
-    gpu.dequantise(blank(2, 128, 768, dtype=torch.float8_e4m3fn), blank(2, 3072, dtype=torch.uint8))
+    storage = blank(128, 768, dtype=torch.float8_e4m3fn), blank(3072, dtype=torch.uint8)
+    gpu.dequantise(*storage)
+    for rows in None, blank(128, dtype=torch.int64):
+        gpu.quantise(*storage, blank(128, 768), rows)
 
 
 # Each call, with an instruction that it must compile to and one that it must not.

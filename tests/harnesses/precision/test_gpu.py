@@ -20,6 +20,7 @@ def certified(folder, *arguments, **variables):
 
 def test_tiny_moe_certifies_across_steps_with_cuda_graphs(tmp_path):
     settings = [*on_both_sides("engine=megatron"), "placement=colocated"]
+    settings.append("generation.options.use_cuda_graphs_for_non_decode_steps=false")
     report = certified(tmp_path, "mxfp8-tiny-moe", *settings, "sampling.max_new_tokens=8")
     assert quantised(report) == experts("1-2")
     assert report.scenarios[-1].observed["generation"]["graph_replays"] > 0

@@ -8,11 +8,12 @@ import torch
 from certify.config.load import load_config
 from certify.errors import UsageError
 from certify.inputs.model import resolve_model
-from certify.protocol import Setup
-from harnesses.kernels.mxfp8 import quantise
+from certify.precision.modules import linear_modules
+from certify.protocol import Job, Request, Schedule, Setup
 from harnesses.precision.storage import storage_of
 from harnesses.precision.yardstick import by_definition
 from harnesses.transformers import TransformersHarness
+from harnesses.transformers.reference import Reference
 from tests.harnesses.kernels.checks import assert_same_bits
 
 FC1, FC2 = (f"decoder.layers.1.mlp.experts.linear_fc{n}" for n in (1, 2))
@@ -46,9 +47,24 @@ def test_a_refit_requantises_in_place_and_a_second_one_changes_no_byte():
 
     before, first, second = refit(), refit(up, down), refit(up, down)
     assert not torch.equal(before, first) and torch.equal(first, second)
-    assert torch.equal(stored.data[3, 128:].view(torch.uint8), quantise(up)[0].view(torch.uint8))
+    assert_same_bits(stored.read()[3, 128:], by_definition(up))
     assert_same_bits(harness.read_weight(names[0]), by_definition(up))
     assert_same_bits(harness.read_weight(names[1]), down)
+
+
+@pytest.mark.parametrize("model", ["tiny-moe", "tiny-hybrid"])
+def test_the_accuracy_checks_stock_model_rounds_each_module_of_the_recipe(model):
+    config = load_config(None, [f"model.name={model}", "model.layers=2", "device=cpu"])
+    plain = resolve_model(config.model)
+    job = Job([Request(0, (1, 2, 3), 2, forced=(4, 5))], config.sampling, Schedule(1))
+
+    def digest(path, dtype="bf16"):
+        model = replace(plain, mxfp8={"training": {path: "mxfp8"}})
+        return Reference(config, model, lambda _: None).score(job, dtype)[0].digests[0]
+
+    paths = [None, *linear_modules(plain)[0], *linear_modules(plain)[1][-4:]]
+    assert len(set(map(digest, paths))) == len(paths)
+    assert digest(FC1, "fp32") == digest(None, "fp32")
 
 
 def test_a_width_that_is_no_whole_number_of_blocks_is_refused():
