@@ -2,7 +2,11 @@
 model:
   name: nemotron-3-nano
 placement: colocated
+sampling:
+  max_new_tokens: 8
 generation:
   engine: megatron
+  options:
+    use_cuda_graphs_for_non_decode_steps: false  # Far fewer graphs to capture.
 training:
   engine: megatron

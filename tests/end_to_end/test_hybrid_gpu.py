@@ -24,7 +24,7 @@ def certify_with_graphs(folder, engine, *overrides):
 
 
 def test_a_tiny_hybrid_certifies_through_graphs_and_a_step(tmp_path, engine):
-    tiny = "model.name=tiny-hybrid", "steps=1", "sampling.max_new_tokens=8"
+    tiny = "model.name=tiny-hybrid", "steps=1"
     assert certify_with_graphs(tmp_path, engine, *tiny)["refits"][1]["moved"] > 0
 
 
