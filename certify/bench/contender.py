@@ -1,5 +1,6 @@
 """One stack of one side, in workers of its own: an engine patches its whole process."""
 
+from collections import Counter
 from pathlib import Path
 
 from certify.config.schema import Config, Role, Stack
@@ -71,7 +72,8 @@ class Contender(Sides):
         self.laps.setdefault(len(job.requests), []).append(slowest)
 
     def finish(self) -> TimedSide:
-        facts = self.open[self.role].ask("facts")
+        ranks = self.open[self.role].call("facts")
+        facts, calls = ranks[0], sum((Counter(it.kernel_calls) for it in ranks), Counter[str]())
         self.stop(self.role)
         return TimedSide(
             role=self.role,
@@ -82,5 +84,5 @@ class Contender(Sides):
             substitutions=facts.substitutions
             + [f"{it} replaced by {by}" for it, by in self.config.side(self.role).kernels.items()],
             settings=facts.settings,
-            kernel_calls={name: count for name, count in facts.kernel_calls.items() if count},
+            kernel_calls=calls,
         )

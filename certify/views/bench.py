@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from certify.config.schema import ModelChoice
 from certify.report.bench import Bench, Spread
 from certify.views import words
-from certify.views.page import Page, Row, Section, section
+from certify.views.page import Page, Row, Section, Tone, section
 
 COLUMNS = "work, batch x length", "stack", "tokens/s", "range", "tax", "range", "CUDA graphs"
 
@@ -14,7 +14,7 @@ def bench_page(bench: Bench, model: ModelChoice) -> Page:
     layers = f", the first {model.layers} layers" * bool(model.layers)
     summary = [("model", f"{model.name}{layers}, {model.weights} weights"), *_conditions(bench)]
     sections = [section("Summary", summary), section("Throughput", _speeds(bench), COLUMNS)]
-    tone = "warning" if bench.not_measured else "good"
+    tone: Tone = "warning" if bench.not_measured else "good"
     return Page("MEASURED", tone, sections, model.name, records=_records(bench))
 
 

@@ -50,7 +50,7 @@ def token_rows(report: Report, evidence: Evidence) -> Iterator[Sequence[object]]
             "token_id": evidence.token_ids[index],
             "generation_logprob": generation,
             "training_logprob": training,
-            "ulps": np.where(finite, ulp_distance(generation, training).astype(object), None),
+            "ulps": np.where(finite, ulp_distance(generation, training), np.array(None)),
         } | {name: flag[index].astype(int) for name, flag in flags.items()}
         if start == 0:
             yield list(columns)

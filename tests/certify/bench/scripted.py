@@ -9,7 +9,7 @@ EVENTS = []
 
 
 class Scripted(Harness):
-    capabilities = Capabilities(stacks=("invariant", "stock", "native"), timing=True)
+    capabilities = Capabilities(("invariant", "stock", "native"), parallelism=("pp",), timing=True)
 
     def load(self, beside=None):
         assert self.setup.timed

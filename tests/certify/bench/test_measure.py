@@ -10,6 +10,7 @@ from certify.bench.contender import with_stack
 from certify.config.load import load_config
 from tests.certify.bench import scripted
 from tests.certify.samples import certify
+from tests.end_to_end.test_launchers import torchrun
 from tests.inline import inline_workers
 
 ENGINE = f"training.engine={scripted.__name__}"
@@ -90,3 +91,9 @@ def test_a_baselines_crash_is_no_result_and_keeps_the_logs(bench, tmp_path):
     code, out, error = bench("bench.stock.training.options.crash=true")
     (kept,) = tmp_path.glob("certify-*")
     assert (code, out) == (3, "") and f"out of memory in {kept}" in error
+
+
+@pytest.mark.slow
+def test_every_stack_has_ranks_of_its_own_under_torchrun(capfd):
+    assert torchrun("bench", *SCRIPTED, "training.layout.pp=2", "--format=csv") == [0, 0]
+    assert capfd.readouterr().out.count("training,1,128,stock,1,60.0,1.5\n") == 1
