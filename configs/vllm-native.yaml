@@ -2,7 +2,9 @@
 # its kernels, so this fails. `tokens.generation_drift` says whether vLLM agrees with itself.
 model:
   name: qwen3-8b
-  layers: 4
+  layers: 3
+# Another order of summation in a norm moves very few rows, which `quick` can miss.
+suite: standard
 generation:
   engine: vllm
   stack: native

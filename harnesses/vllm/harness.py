@@ -13,6 +13,7 @@ from harnesses.base import TorchHarness
 from harnesses.models.architecture import check_invariant, expert_count
 from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
+from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
 from harnesses.vllm import compat, invariant, settings
 from harnesses.vllm.precision import quantise_model
@@ -166,7 +167,7 @@ class VllmHarness(TorchHarness):
 
     def _check_refits(self) -> None:
         backend = self.settings.get("moe_backend", "TRITON")
-        if self.setup.config.steps and backend not in ("TRITON", "CPU"):
+        if refits(self.setup) and backend not in ("TRITON", "CPU"):
             raise UsageError(
                 f"vLLM's {backend} experts rearrange their weights after loading, so a refit "
                 "cannot write them in place. Set generation.options.moe_backend=triton."

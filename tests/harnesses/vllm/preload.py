@@ -1,5 +1,6 @@
 """The imports of the process that the tests' vLLM workers are forked from."""
 
+import gc
 import os
 from importlib import import_module
 
@@ -13,5 +14,9 @@ for name in (
     "vllm.model_executor.models.qwen3",
     "vllm.model_executor.models.qwen3_moe",
     "harnesses.vllm.cpu.worker",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.renderers.hf",
+    "vllm.v1.worker.cpu.standalone_model_runner",
 ):
     import_module(name)
+gc.freeze()  # vLLM collects garbage often, and each time would copy all of this.
