@@ -55,6 +55,8 @@ def set_environment(setup: Setup, on_cpu: bool) -> None:
     fixed = PRIVATE | {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_BATCH_INVARIANT": str(int(setup.side.stack == "native")),
+        # Pipeline stages read the last one's results by these ids.
+        "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": str(int(setup.side.layout.pp > 1)),
         plugin.CPU: str(int(on_cpu)),
         plugin.INVARIANT: "0",  # The harness installs the config's kernels itself.
         plugin.ROW_SLICES: "",

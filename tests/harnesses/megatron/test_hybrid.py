@@ -11,8 +11,6 @@ pytest.importorskip("megatron.core")
 
 from tests.harnesses.megatron.forked import run_forked
 
-SLOW = pytest.mark.slow
-
 
 def run(folder, *overrides):
     return run_forked(folder / "run", *overrides, model="tiny-hybrid")
@@ -26,10 +24,21 @@ def certified(folder, *overrides):
 
 def test_states_survive_every_schedule_and_agree_with_transformers(tmp_path):
     with only(*STATEFUL):
-        report = certified(tmp_path, "suite=standard", "training.engine=transformers")
+        report = certified(
+            tmp_path, "suite=standard", "model.layers=5", "training.engine=transformers"
+        )
     assert {scenario.name for scenario in report.scenarios} == set(STATEFUL)
 
 
+def test_batches_padded_to_a_graphs_shape_keep_their_bits(tmp_path):
+    """Given sizes for graphs, the engine pads decodes, prefills and rows to them on a CPU too."""
+    sizes = "generation.options={num_cuda_graphs: 4, max_requests: 64}"
+    with only("arrivals"):
+        report = certified(tmp_path, "suite=standard", "model.layers=3", sizes)
+    assert report.scenarios[0].observed["generation"]["graph_replays"] > 0
+
+
+@pytest.mark.slow
 def test_a_step_is_refitted_into_transformers(tmp_path):
     with only("generation-vs-scoring"):
         report = certified(tmp_path, "generation.engine=transformers", "steps=1")
@@ -40,7 +49,9 @@ def test_a_step_is_refitted_into_transformers(tmp_path):
     ("role", "operator", "fault"),
     [
         ("generation", "mamba_scan", "scan_that_reads_padding"),
-        pytest.param("training", "causal_conv", "conv_that_crosses_sequences", marks=SLOW),
+        pytest.param(
+            "training", "causal_conv", "conv_that_crosses_sequences", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_planted_fault_is_traced(tmp_path, role, operator, fault):
