@@ -9,6 +9,7 @@ A probe's findings are plain data:
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -22,7 +23,7 @@ from harnesses.tracing.hashes import hash_result
 # The hashes of the result's rows: for these rows of the input, or for the input as it was given.
 Run = Callable[[Tensor | None], Tensor]
 
-REPEATS = 4
+REPEATS = 3
 LEAST_TOP = 512  # The sweep reaches this many rows, and twice the largest real call,
 MOST_ELEMENTS = 2**24  # unless a tensor would then have more elements than this.
 MOST_EDGES = 4  # More changes than these are a pattern, which bisection cannot narrow.
@@ -38,6 +39,7 @@ def probe_rows(
     if not torch.equal(run(torch.arange(total, device=device)), observed):
         return {"causes": ["strides"]}
 
+    @cache
     def bits(row: int, count: int) -> tuple[int, ...]:
         return tuple(run(torch.full((count,), row, device=device)).unique().tolist())
 
@@ -45,8 +47,10 @@ def probe_rows(
     top = max(largest, min(max(LEAST_TOP, 2 * largest), MOST_ELEMENTS // width))
     real = {row: (int(observed[row]),) for row in rows}
     # Another order of summation changes only some rows, so follow one that it does change.
-    trials = ((row, count) for count in dict.fromkeys([1, *counts]) for row in rows)
-    row = next((row for row, count in trials if bits(row, count) != real[row]), rows[0])
+    trials = ((row, count) for count in dict.fromkeys([1, *counts, total]) for row in rows)
+    row = next((row for row, count in trials if bits(row, count) != real[row]), None)
+    if row is None:  # The row counts of this failure change nothing, so no sweep explains it.
+        return {}
 
     grid = {size + more for size in (2**power for power in range(32)) for more in (0, 1)}
     grid |= {total - 1, total, total + 1, top, *counts}
