@@ -33,7 +33,7 @@ def assign(precision: Precision, model: Model) -> Assignment:
         if matcher := winners[module]:
             for role in ROLES:
                 rule = recipe.rule(matcher.config, role)
-                if rule.mxfp8 and rule.overrides:
+                if rule.quantises:
                     mxfp8[role][module] = "mxfp8" if rule.stored else "bf16"
     idle = dict(_idle_matchers(recipe, winners))
     if not any(mxfp8.values()):

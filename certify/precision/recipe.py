@@ -1,12 +1,13 @@
 """A Transformer Engine precision file, read as Megatron reads it while global FP8 is off."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from certify.config.schema import Role
+from certify.config.schema import ROLES, Role
 from certify.config.wording import shown, suggestion
 from certify.config.yamltree import Key, YamlReader
 from certify.errors import UsageError
@@ -53,6 +54,10 @@ class Rule:
     overrides: bool  # Without this, the module follows the global setting, which is BF16.
     stored: bool
 
+    @property
+    def quantises(self) -> bool:
+        return self.mxfp8 and self.overrides
+
 
 def locate_recipe(recipe: str) -> Path:
     """A file, or else a shipped recipe by its name."""
@@ -95,6 +100,13 @@ class Recipe:
         self._map(*key, "training_recipe")
         evaluates = role == "generation" and "evaluation_recipe" in parts
         return self._rule((*key, "evaluation_recipe" if evaluates else "training_recipe"))
+
+    def one_sided(self) -> Iterator[tuple[str, Role]]:
+        """The matchers that would quantise on only one side, each with that side."""
+        for matcher in (it for it in self.matchers if it.enabled):
+            roles = [role for role in ROLES if self.rule(matcher.config, role).quantises]
+            if len(roles) == 1:
+                yield matcher.name, roles[0]
 
     def _rule(self, key: Key) -> Rule:
         fields = self._map(*key, known=FIELDS)

@@ -1,11 +1,14 @@
 """Why the two sides of a config or a recipe cannot be bitwise. No rule loads a model."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from certify.config.resolved import Finding, Kind, Resolved, Setting
 from certify.config.schema import ROLES, Role
+from certify.errors import UsageError
+from certify.precision.recipe import Recipe, locate_recipe
 from certify.recipes import sources
 from certify.recipes.draft import spelt
 from certify.recipes.experts import has_experts, is_nemotron
@@ -27,7 +30,7 @@ MATCHED = {
 
 
 def apply_rules(resolved: Resolved) -> list[Finding]:
-    rules = [_stacks, _precision, unprocessed_logprobs, _loop]
+    rules = [_stacks, _precision, _precision_file, unprocessed_logprobs, _loop]
     sides = [resolved.config.side(role) for role in ROLES]
     if all(side.engine == "megatron" and side.stack != "invariant" for side in sides):
         rules += [_megatron_layout, _megatron_options, _megatron_kernels]
@@ -146,6 +149,17 @@ def _precision(resolved: Resolved) -> Iterator[Finding]:
     if (state := _get(resolved, "generation.mamba_state", "float32")).value != "float32":
         problem = "Generation rounds Mamba's state at each step, and training's scan does not."
         yield _set("reason", state, problem, "float32", sources.ARITHMETIC)
+
+
+def _precision_file(resolved: Resolved) -> Iterator[Finding]:
+    if (file := resolved.config.precision.recipe) is None:
+        return
+    with suppress(UsageError):  # That is reported as a refusal.
+        for matcher, role in Recipe(locate_recipe(file)).one_sided():
+            problem = f"Its matcher {matcher} quantises modules in {role} alone."
+            fix = "Make evaluation_recipe equal to training_recipe, or gate the run with tolerance."
+            setting = _get(resolved, "precision.recipe")
+            yield Finding("reason", setting, problem, fix, sources.ARITHMETIC)
 
 
 def _as_written(fp8: Setting) -> Setting:

@@ -2,10 +2,11 @@
 
 import pytest
 
-from certify.config.load import load_config
+from certify.config.load import load_config, resolve
 from certify.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.precision.assignment import assign
+from certify.recipes.check import Check
 from tests.harnesses.precision.recipes import (
     MXFP8,
     STORED,
@@ -122,6 +123,13 @@ def test_a_malformed_file_gets_one_clear_error(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(UsageError, match=message):
         of_file(tmp_path / "recipe.yaml")
+
+
+def test_check_names_a_matcher_that_quantises_one_side_alone():
+    assert Check(resolve("mxfp8-tiny-moe")).passed
+    check = Check(resolve("mxfp8-tiny-moe", ["precision.recipe=routed-experts-mxfp8-generation"]))
+    (reason,) = check.findings["reason"]
+    assert reason.problem == "Its matcher routed_experts quantises modules in generation alone."
 
 
 def test_a_mistyped_name_gets_a_suggestion():
