@@ -106,7 +106,7 @@ class Stepper:
         normalize = compat.logprob_module(logits.device).compute_token_logprobs
         other = normalize(processed if self.returns_raw else logits, tokens[:, None])[rows, 0]
         columns = tokens[rows], other, row_digests(logits[rows, : self.vocabulary])
-        stores = self.tokens, self.other_logprobs, self.digests
+        stores: list[list[Any]] = [self.tokens, self.other_logprobs, self.digests]
         for store, column in zip(stores, columns, strict=True):
             for (_, index, step), value in zip(self.sampled, column.cpu().numpy(), strict=True):
                 store[index][step] = value
