@@ -21,7 +21,7 @@ def check_version() -> None:
     if found.partition("+")[0] != VERSION:
         raise UsageError(
             f"engine=megatron needs megatron-core {VERSION}, which is {found} here. With Python "
-            "3.12 or later, run: pip install 'logprob-certify[megatron]'"
+            f"3.12 or later, run: pip install megatron-core=={VERSION}"
         )
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core.inference import communication_utils
 from megatron.core.inference.contexts import dynamic_context
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import token_dispatcher
 
 from harnesses.megatron.compat import patched
@@ -54,6 +55,8 @@ def _cpu_patches() -> Patches:
         (torch.Tensor, "type", _cuda_type),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in FACTORIES),
         (RotaryEmbedding, "_get_cached_emb", _uncached_angles),
+        (random, "_get_cuda_rng_state", _Done),  # Recomputed layers save and restore it.
+        (random, "_set_cuda_rng_state", _Done),
         (dynamic_context, "triton_append_key_value_cache", None),
         (token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu),
         (communication_utils, "_is_cuda", _Done),

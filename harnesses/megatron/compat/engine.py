@@ -81,6 +81,9 @@ def observed(
     engine: Any, around: Callable[[Pass], AbstractContextManager], sample: Sampler
 ) -> Iterator[None]:
     context, controller = engine.context, engine.controller
+    captured = (
+        engine.cuda_graph_impl == "local" and engine.inference_cuda_graph_scope.name != "none"
+    )
 
     def active(values: torch.Tensor) -> list[int]:
         return values[context.paused_request_count : context.total_request_count].tolist()
@@ -91,7 +94,8 @@ def observed(
             return nullcontext()
         ids, firsts = active(context.request_ids), active(context.request_kv_length_offsets)
         spans = list(zip(ids, firsts, active(context.request_query_lengths), strict=True))
-        graph = context.using_cuda_graph_this_step()
+        # The context pads to a graph's shape even if the settings leave no graph to replay.
+        graph = context.using_cuda_graph_this_step() and captured
         return around(Pass(spans, context.padded_active_token_count, graph))
 
     def sample_kernel(
