@@ -79,7 +79,7 @@ def read_parameter(
 
 def checkpoint_views(network: Any) -> dict[str, torch.Tensor]:
     """Views of the model's own memory, under the names that a checkpoint gives them."""
-    views = {}
+    views: dict[str, torch.Tensor] = {}
     # Tied parameters come once, and buffers that a checkpoint lacks (RoPE's) not at all.
     tensors = {
         id(it): (name, it) for name, it in reversed(network.state_dict(keep_vars=True).items())

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from certify.protocol import Model
+from harnesses.models.architecture import check_invariant, expert_count, read_architecture
 from harnesses.models.presets import PRESETS
 
 
@@ -30,3 +32,15 @@ def test_full_presets_agree_with_the_published_configs(name, folder):
     path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", folder, "config.json")
     published = json.loads(path.read_text())
     assert PRESETS[name] == {key: published[key] for key in PRESETS[name]}
+
+
+@pytest.mark.skipif("CERTIFY_TEST_INPUTS" not in os.environ, reason="needs CERTIFY_TEST_INPUTS")
+@pytest.mark.parametrize(
+    ("folder", "experts"),
+    [("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 128), ("Nemotron-H-56B-Base-8K", 0)],
+)
+def test_the_published_hybrids_are_covered(folder, experts):
+    path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", f"nvidia--{folder}", "config.json")
+    architecture = read_architecture(Model(folder, json.loads(path.read_text()), None, 0))
+    check_invariant(architecture)
+    assert expert_count(architecture) == experts
