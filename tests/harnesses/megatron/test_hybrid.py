@@ -36,7 +36,8 @@ def test_batches_padded_to_a_graphs_shape_keep_their_bits(tmp_path):
     with only("arrivals"):
         report = certified(tmp_path, "suite=standard", "model.layers=3", sizes)
     observed = report.scenarios[0].observed["generation"]
-    assert observed["padding_rows"] > 0 == observed["graph_replays"]  # No graph was captured.
+    assert observed["padding_rows"] > 63 * observed["forward_passes"]  # Beyond alignment's own.
+    assert observed["graph_replays"] == 0  # No graph was captured.
 
 
 @pytest.mark.slow
