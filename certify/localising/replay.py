@@ -132,6 +132,11 @@ class Trace:
         job = replace(replay.job, requests=requests, replay=routing)
         return replace(replay, job=job, watched=watched)
 
+    def first_position(self, request: int) -> int:
+        """The first of a watched request's positions that was computed, and not found cached."""
+        rows = np.concatenate([rows for rows, _ in self._rows])
+        return int(rows["position"][rows["request"] == request].min())
+
     def occurrence(self, row: np.void) -> int:
         """How many earlier passes of its rank computed the same request's same position."""
         rows = self._rows[row["rank"]][0]

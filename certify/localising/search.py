@@ -11,7 +11,7 @@ from certify.localising.difference import Difference, compare, first_difference,
 from certify.localising.failure import Failure, alone, first_failure
 from certify.localising.replay import Trace, Untraceable
 from certify.localising.trigger import observed_trigger, probed_trigger, varies
-from certify.localising.vanishing import explain_vanishing
+from certify.localising.vanishing import ALTERED, STALE, blame_prefix_cache, explain_vanishing
 from certify.report.divergence import REPRODUCE, UNKNOWN, Divergence
 from certify.running.jobs import Trial
 from certify.running.sides import Sides
@@ -49,7 +49,7 @@ def _describe(
         return Divergence(layer=None, operator=UNKNOWN, notes=[note])
     operator, last_layer = principal(operators), traces[0].points[-1][0]
     if failure.stale and operator == "attention" and not _keys_were_seen(difference):
-        return explain_vanishing(sides, failure).model_copy(update={"vanished": False})
+        return blame_prefix_cache("after an update", STALE)
 
     # The side that was traced last is still loaded, so it goes first.
     probes: dict[Role, dict[str, Any]] = {}
@@ -60,6 +60,8 @@ def _describe(
             if varies(probes[role]) or _disagrees(sides, difference, row):
                 inconsistent.add(role)
 
+    if operator == "attention" and _cache_is_at_fault(difference, probes):
+        return blame_prefix_cache("with a warm prefix cache", ALTERED)
     by_role = {traces[row["trace"]].role: traces[row["trace"]] for row in example}
     modules = {role: trace.about(point, "module") for role, trace in by_role.items()}
     return Divergence(
@@ -97,8 +99,8 @@ def _probe(
     }
     again = trace.until(row).focused(sides, focus)
     findings = [rank["findings"] for rank in again.ranks if rank["findings"]]
-    best = max(findings, key=lambda it: (varies(it), it.get("deviates", False)), default={})
-    return dict(best)
+    findings.sort(key=lambda it: (not varies(it), not it.get("deviates")))
+    return findings[0] if findings else {}
 
 
 def _same_row(rows: Any, row: np.void) -> Any:
@@ -133,6 +135,18 @@ def _keys_were_seen(difference: Difference) -> bool:
     return True
 
 
+def _is_sound(findings: dict[str, Any]) -> bool:
+    return findings.get("deviates") is False and not varies(findings)
+
+
+def _cache_is_at_fault(difference: Difference, probes: dict[Role, dict[str, Any]]) -> bool:
+    """Attention is sound on what it was given, and the row's first keys came from the cache."""
+    return all(map(_is_sound, probes.values())) and any(
+        difference.traces[row["trace"]].first_position(int(row["request"])) > 0
+        for row in difference.example
+    )
+
+
 def _trigger(
     failure: Failure,
     difference: Difference,
@@ -143,8 +157,10 @@ def _trigger(
         steady = len(inconsistent) < 2 and not failure.drift
         if trigger := probed_trigger(probes[role], other_is_steady=steady):
             return trigger
-    if failure.replays[-1].restart:
+    if failure.trial.scenario.fresh_process:
         return "in a new process"
+    if any(difference.traces[row["trace"]].occurrence(row) for row in difference.example):
+        return "when a row is computed again, after preemption"
     if seen := observed_trigger(difference, [*inconsistent]):
         return seen
     if difference.traces[0].points[difference.point][1] == "processed":
@@ -171,7 +187,7 @@ def _notes(
             notes.append(f"{role}'s kernel does not give the built-in's bits on these inputs")
         if "error" in findings:
             notes.append(f"calling it again in {role} raised {findings['error']:.200}")
-    if len(probes) == 2 and all(it.get("kernel") and not it["deviates"] for it in probes.values()):
+    if len(probes) == 2 and all(map(_is_sound, probes.values())):
         notes.append("both kernels give the built-in's bits: compare the weights and the arguments")
     return notes
 

@@ -23,6 +23,7 @@ LEAST = {
     "keys": "at {:,} keys or more",
     "sequences": "at {:,} sequences or more",
 }
+FEWEST_ROWS = 4  # Fewer distinct rows that differ always lie in some narrow range.
 CHANCE = 1e-3  # A range is reported if the rows outside it would agree by luck less often.
 
 
@@ -65,6 +66,8 @@ def _row_counts(findings: dict[str, Any], other_is_steady: bool) -> str:
 def observed_trigger(difference: Difference, suspects: Sequence[str]) -> str | None:
     """The range of a quantity outside which the most rows agree, if that is beyond chance."""
     bad = difference.bad
+    if len(np.unique(difference.first["content"][bad])) < FEWEST_ROWS:
+        return None
     quantities = []
     for rows, row in zip((difference.first, difference.second), difference.example, strict=True):
         if (role := difference.traces[row["trace"]].role) in suspects:

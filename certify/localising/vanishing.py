@@ -1,21 +1,27 @@
 """Say why a traced replay showed no difference, by replaying with less and less interference."""
 
 from certify.localising.failure import Failure, first_bad
+from certify.protocol import Completion
 from certify.report.divergence import UNKNOWN, Divergence
 from certify.running.sides import Sides
+
+STALE = "generation read keys from its prefix cache that the current weights did not compute"
+ALTERED = "generation read other keys from its prefix cache than it had computed"
+
+
+def blame_prefix_cache(trigger: str, note: str) -> Divergence:
+    return Divergence(
+        layer=None,
+        operator="prefix_cache",
+        inconsistent=["generation"],
+        trigger=trigger,
+        notes=[note],
+    )
 
 
 def explain_vanishing(sides: Sides, failure: Failure) -> Divergence:
     if failure.stale:
-        note = "generation read keys from its prefix cache that the current weights did not compute"
-        return Divergence(
-            layer=None,
-            operator="prefix_cache",
-            inconsistent=["generation"],
-            trigger="after an update",
-            vanished=True,
-            notes=[note],
-        )
+        return blame_prefix_cache("after an update", STALE).model_copy(update={"vanished": True})
     outcomes = failure.trial.generated, failure.trial.scored
     graphs = any(launch.graph for each in outcomes for launch in each.activity.launches)
     trigger = None
@@ -30,7 +36,8 @@ def explain_vanishing(sides: Sides, failure: Failure) -> Divergence:
 
 
 def _recurs(sides: Sides, failure: Failure, graphs: bool) -> bool:
-    firsts, pairs = {}, []
+    firsts: dict[int, Completion] = {}
+    pairs = []
     for replay in failure.replays[::-1]:
         outcome = replay.unobserved(sides, graphs)
         for index, completion in [*enumerate(outcome.completions), *outcome.dissent]:

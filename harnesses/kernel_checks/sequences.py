@@ -40,7 +40,7 @@ def attention_trials(call: Call, kernels: Kernels, whole: Tensor, paged: bool) -
     # Every position is decoded once, in batches that grow from 1. The longest come first.
     steps = [(start, row, row + 1) for start, stop in bounds for row in range(start, stop)]
     steps.sort(key=lambda span: span[0] - span[1])
-    batches = []
+    batches: list[list[Span]] = []
     while steps:
         batches.append(steps[: len(batches) + 1])
         del steps[: len(batches)]

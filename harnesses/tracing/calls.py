@@ -51,7 +51,7 @@ class Call:
         return self.arguments[ROWS[self.operator][0]]
 
     def run(self, kernels: Kernels) -> Any:
-        bound = inspect.BoundArguments(_signature(self.operator), self.arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(_signature(self.operator), self.arguments)
         return kernels.call(self.operator, *bound.args, **bound.kwargs)
 
     def having(self, **arguments: Any) -> "Call":
