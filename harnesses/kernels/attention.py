@@ -73,8 +73,8 @@ def _flash_backward(
     leaves = [it.detach().requires_grad_() for it in (q, k, v)]
     # cuDNN would build a plan for each new length.
     with torch.enable_grad(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        heads = (it.contiguous()[None].transpose(1, 2) for it in leaves)
-        result = scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
+        q, k, v = (it.contiguous()[None].transpose(1, 2) for it in leaves)
+        result = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return torch.autograd.grad(result, leaves, grad[None].transpose(1, 2))
 
 
