@@ -57,6 +57,8 @@ def ceilings(device: torch.device) -> tuple[float, float]:
     size, dtype = (8192, torch.bfloat16) if cuda else (1024, torch.float32)
     square = torch.randn(size, size, dtype=dtype, device=device)
     source, target = torch.randn(2, 2**28 if cuda else 2**25, device=device)
-    calls = {"copy": [partial(target.copy_, source)], "product": [lambda: square @ square.T]}
+    # In a CUDA graph, a plain copy reaches only two thirds of the bandwidth.
+    copy = partial(torch.neg, source, out=target)
+    calls = {"copy": [copy], "product": [lambda: square @ square.T]}
     times = race(calls, cuda)
     return 2 * source.nbytes / times["copy"].min(), 2 * size**3 / times["product"].min()
