@@ -28,6 +28,8 @@ def _supply_operators() -> None:
         compat.replace(_cpu_ops, f"{operator.__name__}_cpu", operator)
     compat.replace(cpu_moe, "cpu_prepack_moe_weight", lambda weight, isa: weight)
     compat.replace(cpu_moe, "cpu_fused_moe", operators.fused_moe)
+    # Padded experts would no longer be the checkpoint's tensors.
+    compat.replace(cpu_moe.CPUUnquantizedExperts, "output_alignment", 1)
     _admit_ungated_experts(cpu_moe.CPUUnquantizedExperts)
     compat.replace(utils, "check_cpu_sgl_kernel", lambda *shape: False)
     # torch.compile takes seconds to trace these two, and then runs them as they are.
