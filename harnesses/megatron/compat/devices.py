@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.inference import communication_utils
 from megatron.core.inference.contexts import dynamic_context
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
@@ -33,8 +35,11 @@ def stand_ins(device: torch.device, collectives: str | None) -> Iterator[None]:
         if device.type == "cpu":
             patches = _cpu_patches()
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        elif collectives == "gloo":
-            patches = [(dist, "batch_isend_irecv", _staged_sends)]
+        if collectives == "gloo":  # The CPU needs neither, but this way its tests run them.
+            patches += [
+                (dist, "batch_isend_irecv", _staged_sends),
+                (param_and_grad_buffer, "_coalescing_manager", _one_by_one),
+            ]
         for patch in patches:
             stack.enter_context(patched(*patch))
         yield
@@ -97,6 +102,25 @@ def _uncached_angles(module: Any, length: int, offset: int, *_: Any) -> Any:
 
 def _already_on_cpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
     return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
+@contextmanager
+def _one_by_one(*_: Any, **__: Any) -> Iterator[_Done]:
+    """Gloo's coalesced collectives crash on CUDA tensors. Finish each one by itself instead."""
+    with ExitStack() as stack:
+        for owner, name in [
+            (param_and_grad_buffer, "dist_all_gather_func"),
+            (param_and_grad_buffer, "dist_reduce_scatter_func"),
+            (dist, "all_reduce"),
+        ]:
+            stack.enter_context(patched(owner, name, partial(_finished, getattr(owner, name))))
+        yield _Done()
+
+
+def _finished(collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if (work := collective(*arguments, **options)) is not None:
+        work.wait()
+    return work
 
 
 def _staged_sends(operations: list[Any]) -> list[Any]:
