@@ -16,7 +16,7 @@ WARM = Schedule(1, warm=True)
 def long_request(planner: Planner) -> Request:
     """It outlasts the longest prefix by a whole block, where the context allows."""
     length = min(LONGEST_PREFIX + planner.block + 58, planner.context - 2 * NEW_TOKENS)
-    return planner.request(max(length, planner.block + 1), NEW_TOKENS)
+    return planner.request(planner.monotone(max(length, planner.block + 1)), NEW_TOKENS)
 
 
 def prefix_cache(planner: Planner, long: Request) -> None:

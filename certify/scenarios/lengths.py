@@ -17,7 +17,9 @@ def positions(planner: Planner) -> None:
     end = min(EVERY_POSITION + 1, planner.context)
     starts = range(first, end - 1, stretch) or [first]
     # A request's first token comes from its prefill, so the stretches overlap by one.
-    requests = [planner.request(at, max(2, min(stretch + 1, end - at))) for at in starts]
+    requests = [
+        planner.request(planner.monotone(at), max(2, min(stretch + 1, end - at))) for at in starts
+    ]
     chunked = planner.has("generation", "chunked_prefill") and starts[-1] > 1000
     count = min(len(requests), planner.most_requests)
     batch = Schedule(count, token_budget=1000 if chunked else None)
@@ -28,7 +30,7 @@ def long_context(planner: Planner) -> None:
     """Attention splits its keys most readily when one long request has the device to itself."""
     planner.fits(f"positions beyond {LONG:,}", LONG + NEW_TOKENS)
     end = min(LONG + NEW_TOKENS - 5, planner.context)
-    requests = [planner.request(max(1, end - NEW_TOKENS), NEW_TOKENS)]
+    requests = [planner.request(planner.monotone(max(1, end - NEW_TOKENS)), NEW_TOKENS)]
     planner.add("long-context", requests, expectations=[expect.stepped(requests)])
 
 
@@ -38,7 +40,7 @@ def whole_context(planner: Planner) -> None:
     powers = (2**exponent for exponent in range(12, context.bit_length()))
     marks = (mark for power in powers for mark in (power * 3 // 2, power * 2))
     ends = [*(mark + new // 2 for mark in marks if mark + new // 2 < context), context]
-    requests = [planner.request(max(1, end - new), new) for end in ends]
+    requests = [planner.request(planner.monotone(max(1, end - new)), new) for end in ends]
     chunked = planner.has("generation", "chunked_prefill") and context > 2 * LONG
     alone = Schedule(1, token_budget=LONG if chunked else None)
     planner.add("whole-context", requests, alone, expectations=[expect.stepped(requests)])

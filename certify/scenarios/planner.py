@@ -64,6 +64,15 @@ class Planner:
         label = f"{self.workload.sampling.seed}/{next(self._texts)}"
         return noise_tokens(label, length, self.workload.vocabulary)
 
+    def monotone(self, length: int) -> tuple[int, ...]:
+        """Noise of four different tokens, for a long prompt.
+
+        Over many unlike keys, attention averages out to so little that the residual sum rounds its
+        last bits away. Over these it stays large, and a fault shows some four times as often.
+        """
+        tokens = self.noise(4)
+        return tuple(tokens[index % 4] for index in self.noise(length))
+
     def request(self, prompt: int | tuple[int, ...], new_tokens: int) -> Request:
         """A request with an id of its own. A number stands for that many tokens of noise."""
         tokens = self.noise(prompt) if isinstance(prompt, int) else prompt
