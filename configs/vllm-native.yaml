@@ -3,7 +3,7 @@
 model:
   name: qwen3-8b
   layers: 3
-# Another order of summation in a norm moves very few rows, which `quick` can miss.
+# Another order of summation in a norm moves few rows, so try many.
 suite: standard
 generation:
   engine: vllm
