@@ -12,8 +12,8 @@ from certify.protocol import Progress
 from certify.report import LOGS_FOLDER
 
 POLL_SECONDS = 0.5
-# In a dump of stacks: a thread whose innermost frame waits for other ranks.
-IN_COLLECTIVE = re.compile(r'first\):\n +File ".*(distributed|communication)\w*\.py"')
+# In a dump of stacks: a thread that waits for other ranks, in its innermost frame or the next.
+IN_COLLECTIVE = re.compile(r'first\):\n(.+\n)? +File ".*(distributed|communication)\w*\.py"')
 
 
 class Handle(Protocol):
