@@ -84,7 +84,9 @@ def _gather(places: Places, *tensors: torch.Tensor) -> list[torch.Tensor]:
 
     Selecting whole vectors is several times faster on a CPU than indexing by rows and columns.
     """
-    _, heads, length, size = tensors[0].shape
+    rows, heads, length, size = tensors[0].shape
+    if len(places[0]) == rows * length:
+        return [tensor.transpose(1, 2).contiguous().flatten(0, 1) for tensor in tensors]
     firsts = places[0] * (heads * length) + places[1]
     index = firsts[:, None] + torch.arange(0, heads * length, length, device=firsts.device)
     return [
