@@ -67,4 +67,9 @@ def test_nine_in_ten_faults_are_traced_to_their_layer_and_operator(tmp_path):
 @pytest.mark.slow
 @each_fault
 def test_a_fault_is_caught_by_its_whole_suite(tmp_path, fault):
-    assert_caught(run_whole(tmp_path / "run", fault), fault)
+    """On as few layers as hold the fault. Any scenario may be the one that shows it."""
+    report = run_whole(tmp_path / "run", fault, f"model.layers={max(2, (fault.layer or 0) + 1)}")
+    if fault.operator:
+        assert (report.verdict, report.error, report.tokens.differ) == ("FAILED", None, True)
+    else:
+        assert_caught(report, fault)
