@@ -3,13 +3,16 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
 from functools import cache, wraps
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
+from transformers.utils import chat_template_utils
 
 from certify.protocol import UsageError
 from harnesses.models.hybrid import is_hybrid
@@ -41,6 +44,18 @@ BACKBONE = re.compile(r"^model(?=\.(embeddings|norm_f|layers\.\d+\.(norm|mixer))
 def check_version() -> None:
     if Version(transformers.__version__) < Version(OLDEST):
         raise UsageError(f"Transformers is {transformers.__version__}. Install {OLDEST} or later.")
+
+
+@contextmanager
+def template_date(date: datetime) -> Iterator[None]:
+    """Stop the clock of chat templates. Newer releases take no function as a template variable."""
+    _require(chat_template_utils, "datetime")
+    clock = chat_template_utils.datetime
+    chat_template_utils.datetime = type("Stopped", (clock,), {"now": staticmethod(lambda: date)})
+    try:
+        yield
+    finally:
+        chat_template_utils.datetime = clock
 
 
 def module_kind(module: torch.nn.Module) -> str | None:

@@ -60,12 +60,10 @@ class Reference:
         if self.tokenizer is None or not self.tokenizer.chat_template:
             return self.encode_text("\n\n".join(turn["content"] for turn in chat))
         try:
-            return self.tokenizer.apply_chat_template(
-                chat,
-                add_generation_prompt=True,
-                return_dict=False,
-                strftime_now=TEMPLATE_DATE.strftime,
-            )
+            with compat.template_date(TEMPLATE_DATE):
+                return self.tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, return_dict=False
+                )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UsageError(
                 f"The model's chat template refuses prompt {number}: {error}"
