@@ -22,7 +22,7 @@ from tests.inline import run_inline
         ("training.stack=stock training.kernels.linear=math:sqrt", "needs training.stack=inv"),
         ("training.options.attn_implementation=eager", "would be ignored"),
         ("training.stack=stock training.options.attn_implementation=fast", "Use sdpa, eager"),
-        ("precision.recipe=nothing.yaml", "nothing.yaml does not exist"),
+        ("precision.recipe=nothing.yaml", "nothing.yaml is neither a file nor a shipped recipe"),
         ("training.python=no-such-python", "not an executable file"),
         ("training.python=/bin/false", "cannot import certify"),
         ("sampling.max_new_tokens=9000", "outgrows the model's context of 8192"),
