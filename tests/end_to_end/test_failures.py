@@ -39,7 +39,11 @@ def assert_gone(pids):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("killed", "killed by SIGKILL"), ("out_of_memory", "allocate memory")]
+    ("name", "reason"),
+    [
+        ("killed", "killed by SIGKILL"),
+        pytest.param("out_of_memory", "allocate memory", marks=pytest.mark.slow),
+    ],
 )
 def test_a_worker_that_dies_is_inconclusive(tmp_path, name, reason):
     certify("keygen", tmp_path / "key")
@@ -71,7 +75,13 @@ def test_a_timeout_is_inconclusive(tmp_path):
     assert "no progress" in report["reasons"][0]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        signal.SIGTERM,
+        *(pytest.param(it, marks=pytest.mark.slow) for it in (signal.SIGINT, signal.SIGKILL)),
+    ],
+)
 def test_stopping_the_command_stops_its_workers(tmp_path, stop):
     folder, pids = tmp_path / "run", tmp_path / "pids"
     command = [*COMMAND, "run", *TINY, mishap("hangs"), "--out", folder]

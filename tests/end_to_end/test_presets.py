@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from tests.end_to_end.command import COMMAND, STOCK, certify, environment, run
 
 
-@pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe"])
+@pytest.mark.parametrize("model", [pytest.param("tiny-dense", marks=pytest.mark.slow), "tiny-moe"])
 def test_a_preset_certifies_with_the_same_bits_on_one_thread_and_two(tmp_path, model):
     one, two = (
         run(tmp_path / n, f"model.name={model}", OMP_NUM_THREADS=n, HF_HUB_OFFLINE="1")
@@ -37,6 +37,7 @@ def test_stock_fails_and_numpy_recomputes_the_counts(tmp_path):
     assert certify("verify", tmp_path / "run").returncode == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_bars_and_a_report_names_the_commit(tmp_path):
     git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     (tmp_path / ".gitignore").write_text("user-config\n")

@@ -57,7 +57,7 @@ FAULTS = [
     Fault("linear-at-2048-rows", "row count", kernel(TRAINING, "linear", "linear_at_2048_rows"),
           "powers-of-two", 0, "linear"),
     Fault("last-tile", "row count", kernel(GENERATION, "linear", "linear_in_the_last_tile"),
-          "large-row-counts", 0, "linear"),
+          "shared-prefix", 0, "linear"),
     Fault("large-with-gradients", "row count",
           kernel(TRAINING, "linear", "linear_large_with_gradients"),
           "large-row-counts", 0, "linear"),

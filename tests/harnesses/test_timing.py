@@ -119,6 +119,7 @@ def test_megatron_is_timed(layout):
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+@pytest.mark.slow
 def test_vllm_is_timed():
     from tests.harnesses.vllm.forked import with_vllm
 

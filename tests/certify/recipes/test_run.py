@@ -13,6 +13,7 @@ TINY = [
 ]
 
 
+@pytest.mark.slow
 def test_a_megatron_recipe_runs_and_the_report_says_what_was_scaled(tmp_path):
     arguments = [child(tmp_path, "accuracy: false"), ZERO, *TINY]
     report = run(tmp_path / "run", *arguments)
