@@ -85,7 +85,8 @@ FAULTS = [
     Fault("from-1400-to-1430-keys", "length",
           kernel(GENERATION, "attention", "attention_from_1400_to_1430_keys"),
           "positions", 0, "attention"),
-    Fault("beyond-6000-keys", "length", kernel(BOTH, "attention", "attention_beyond_6000_keys"),
+    Fault("beyond-6000-keys", "length",
+          (*kernel(BOTH, "attention", "attention_beyond_6000_keys"), *COLOCATED),
           "whole-context", 0, "attention", suite="full"),
 
     Fault("after-2048-cached-keys", "cached keys",
