@@ -24,21 +24,31 @@ def divergence(folder, *arguments):
     return report["divergence"]
 
 
-def test_without_the_workspace_setting_linear_proj_varies_at_few_rows(tmp_path, monkeypatch):
+@pytest.fixture
+def native_dense(tmp_path, monkeypatch):
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     # A dense model as wide as Qwen3-30B-A3B. cuBLAS splits K=4096 there, and not K=2048.
     widths = {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4}
     (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text(json.dumps(PRESETS["qwen3-8b"] | widths))
-    found = divergence(
-        tmp_path / "run",
+    return [
         *(f"model.name={model}", "model.weights=synthetic", "model.layers=4"),
         *on_both_sides("engine=megatron"),
         *on_both_sides("stack=native"),
         *on_both_sides("kernels.attention=harnesses.kernels:attention"),
         *("placement=colocated", "generation.options.cuda_graph_impl=none"),
         "generation.options.materialize_only_last_token_logits=false",
-    )
+    ]
+
+
+def test_with_the_workspace_setting_the_dense_model_certifies(tmp_path, native_dense):
+    setting = on_both_sides('options.env={CUBLAS_WORKSPACE_CONFIG: ":0:0"}')
+    report = run(tmp_path / "run", *native_dense, *setting)
+    assert report["verdict"] == "CERTIFIED" and report["tokens"]["compared"] > 0
+
+
+def test_without_the_workspace_setting_linear_proj_varies_at_few_rows(tmp_path, native_dense):
+    found = divergence(tmp_path / "run", *native_dense)
     assert (found["layer"], found["operator"]) == (0, "row_parallel_linear")
     assert found["modules"]["generation"] == "decoder.layers.0.self_attention.linear_proj"
     assert found["inconsistent"] == ["generation"] and "rows or fewer" in found["trigger"]
