@@ -1,11 +1,7 @@
 """Causal, grouped-query attention over packed or paged keys."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
@@ -37,25 +33,26 @@ def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: flo
     if paged and (k.stride(-1) != 1 or v.stride(-1) != 1):
         raise ValueError("attention: a paged cache is read in place, so its last stride must be 1.")
     operands = unit_stride(q), unit_stride(k), unit_stride(v)
-    return differentiable(backend(q).attention, _backward, *operands, batch, scale)
+    return differentiable(backend(q).attention, _backward, *operands, batch, scale, keep=q.is_cuda)
 
 
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: AttentionBatch,
+    scale: float,
+    result: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if batch.key_offsets is None:
         raise ValueError("attention: a paged cache has no backward pass. Train with key_offsets.")
+    if q.is_cuda:
+        return backend(q).attention_backward(grad, q, k, v, batch, scale, result)
     grad_q, grad_k, grad_v = (torch.zeros_like(t, dtype=torch.float32) for t in (q, k, v))
     offsets, key_offsets = batch.query_offsets.tolist(), batch.key_offsets.tolist()
     for sequence, length in enumerate(batch.key_lengths.tolist()):
         end, first_key = offsets[sequence + 1], key_offsets[sequence]
-        if q.is_cuda and q.itemsize == 2 and 0 < length <= end - offsets[sequence]:
-            rows, keys = slice(end - length, end), slice(first_key, first_key + length)
-            of_q, of_k, of_v = _flash_backward(grad[rows], q[rows], k[keys], v[keys], scale)
-            grad_q[rows] = of_q
-            grad_k[keys] += of_k
-            grad_v[keys] += of_v
-            continue
         for start in range(max(offsets[sequence], end - length), end, _BACKWARD_QUERIES):
             rows = slice(start, min(start + _BACKWARD_QUERIES, end))
             keys = slice(first_key, first_key + length - (end - rows.stop))
@@ -64,18 +61,6 @@ def _backward(
             grad_k[keys] += of_k
             grad_v[keys] += of_v
     return grad_q, grad_k, grad_v
-
-
-def _flash_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float
-) -> Sequence[Tensor]:
-    """A whole sequence through PyTorch's fused attention, which holds no scores."""
-    leaves = [it.detach().requires_grad_() for it in (q, k, v)]
-    # cuDNN would build a plan for each new length.
-    with torch.enable_grad(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        q, k, v = (it.contiguous()[None].transpose(1, 2) for it in leaves)
-        result = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return torch.autograd.grad(result, leaves, grad[None].transpose(1, 2))
 
 
 @derivative_of

@@ -1,4 +1,4 @@
-"""Joins a back end's forward pass to a backward pass in ordinary torch.
+"""Joins a back end's forward pass to a backward pass.
 
 Only forward passes are invariant. A backward pass takes the output's gradient and the forward
 pass's arguments, and returns gradients for the leading arguments; autograd casts them.
@@ -13,10 +13,15 @@ from torch import Tensor
 Backward = Callable[..., Sequence[Tensor | None]]
 
 
-def differentiable(forward: Callable[..., Tensor], backward: Backward, *arguments: Any) -> Tensor:
-    """Runs `forward(*arguments)`, involving autograd only if an argument needs a gradient."""
+def differentiable(
+    forward: Callable[..., Tensor], backward: Backward, *arguments: Any, keep: bool = False
+) -> Tensor:
+    """Runs `forward(*arguments)`, involving autograd only if an argument needs a gradient.
+
+    With `keep`, the backward pass gets the result as a last argument.
+    """
     if torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
-        return _Operator.apply(forward, backward, *arguments)
+        return _Operator.apply(forward, backward, keep, *arguments)
     return forward(*arguments)
 
 
@@ -42,12 +47,14 @@ def derivative_of(formula: Callable[..., Tensor]) -> Callable[..., list[Any]]:
 class _Operator(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, forward: Callable[..., Tensor], backward: Backward, *arguments: Any
+        ctx: Any, forward: Callable[..., Tensor], backward: Backward, keep: bool, *arguments: Any
     ) -> Tensor:
+        result = forward(*arguments)
+        saved = (*arguments, result) if keep else arguments
         ctx.derivative = backward
-        ctx.constants = [None if isinstance(a, Tensor) else a for a in arguments]
-        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
-        return forward(*arguments)
+        ctx.constants = [None if isinstance(a, Tensor) else a for a in saved]
+        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in saved))
+        return result
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -56,5 +63,5 @@ class _Operator(torch.autograd.Function):
             constant if tensor is None else tensor
             for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
         ]
-        found = ctx.derivative(grad, *arguments)
-        return None, None, *found, *[None] * (len(arguments) - len(found))
+        found = None, None, None, *ctx.derivative(grad, *arguments)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))

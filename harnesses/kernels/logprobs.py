@@ -96,4 +96,6 @@ def _backward(
     index = tokens.long().unsqueeze(1)
     removed = processed.gather(1, index) == -math.inf
     grad = (grad.unsqueeze(1) / temperature).masked_fill(removed, 0)
+    if logits.is_cuda:
+        return (backend(logits).log_softmax_backward(grad[:, 0], unit_stride(processed), tokens),)
     return (processed.softmax(-1, dtype=torch.float32).mul_(-grad).scatter_add_(1, index, grad),)

@@ -15,7 +15,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """
     check("rms_norm: x", x, ("rows", "H"))
     check("rms_norm: weight", weight, x.shape[1:], beside=x)
-    return differentiable(backend(x).rms_norm, _backward, unit_stride(x), unit_stride(weight), eps)
+    backward = backend(x).rms_norm_backward if x.is_cuda else _backward
+    return differentiable(backend(x).rms_norm, backward, unit_stride(x), unit_stride(weight), eps)
 
 
 @derivative_of

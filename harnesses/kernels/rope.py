@@ -40,6 +40,8 @@ def rope_table(frequencies: Tensor, length: int, scale: float = 1.0) -> Tensor:
 
 
 def _backward(grad: Tensor, x: Tensor, positions: Tensor, table: Tensor) -> tuple[Tensor]:
+    if grad.is_cuda:
+        return (backend(grad).rope(unit_stride(grad), positions, table, reverse=True),)
     cos, sin = table[positions].unsqueeze(1).chunk(2, -1)
     a, b = grad.chunk(2, -1)
     return (torch.cat([a * cos + b * sin, b * cos - a * sin], -1),)

@@ -17,7 +17,8 @@ def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
     check("swiglu: up", up, gate.shape, (gate.dtype,), beside=gate)
     check("swiglu: probs", probs, gate.shape[:1], (torch.float32,), beside=gate)
     operands = unit_stride(gate), unit_stride(up), unit_stride(probs)
-    return differentiable(backend(gate).swiglu, _backward, *operands)
+    backward = backend(gate).activation_backward if gate.is_cuda else _backward
+    return differentiable(backend(gate).swiglu, backward, *operands)
 
 
 @derivative_of

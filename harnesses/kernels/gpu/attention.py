@@ -39,7 +39,7 @@ def choose_tile(most_rows: int, width: int, itemsize: int, paged: bool) -> Tile:
 
 
 @triton.jit
-def _find_sequence(
+def find_sequence(
     query_offsets: tl.tensor,
     sequences: tl.tensor,
     tile: tl.tensor,
@@ -149,7 +149,7 @@ def _attention(
         sequence, place = program // kv_heads, 0
     else:
         tile = program // kv_heads
-        sequence, place = _find_sequence(query_offsets, sequences, tile, GROUP, BLOCK_M)
+        sequence, place = find_sequence(query_offsets, sequences, tile, GROUP, BLOCK_M)
     first_query = tl.load(query_offsets + sequence)
     count = tl.load(query_offsets + sequence + 1) - first_query
     length = tl.load(key_lengths + sequence)

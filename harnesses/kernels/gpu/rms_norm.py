@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.launch import MULTIPROCESSORS, ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.tree import tree_sum
 
 
@@ -47,3 +47,54 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         num_warps=4 if block <= 4096 else 8,
     )
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm_backward(
+    grad_x: tl.tensor,
+    shares: tl.tensor,
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)[None, :]
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    share = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
+    for first in range(tl.program_id(0) * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS):
+        row = (first + tl.arange(0, BLOCK_ROWS)[:, None]).to(tl.int64)
+        inside = (row < rows) & (column < WIDTH)
+        values = tl.load(x + row * stride + column, inside, 0.0).to(tl.float32)
+        given = tl.load(grad + row * WIDTH + column, inside, 0.0).to(tl.float32)
+        inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+        normalised = tl.where(inside, values * inverse, 0.0)
+        share += given * normalised
+        given *= gain
+        along = tl.sum(given * normalised, 1, keep_dims=True) / WIDTH
+        tl.store(grad_x + row * WIDTH + column, (given - normalised * along) * inverse, inside)
+    target = shares + tl.program_id(0) * WIDTH + column
+    tl.store(target, tl.sum(share, 0, keep_dims=True), column < WIDTH)
+
+
+def rms_norm_backward(
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each program adds up the weight's gradient over its own rows."""
+    rows, width = x.shape
+    block = next_power_of_two(width)
+    block_rows = max(1, 2048 // block)
+    programs = min(ceil_div(rows, block_rows), 4 * MULTIPROCESSORS)
+    grad_x, shares = x.new_empty(x.shape), x.new_empty((programs, width), dtype=torch.float32)
+    launch(
+        _rms_norm_backward,
+        programs,
+        *(grad_x, shares, grad.contiguous(), x, weight, rows, x.stride(0), float(eps)),
+        *(width, block_rows, block),
+        num_warps=8,
+    )
+    return grad_x, shares.sum(0)

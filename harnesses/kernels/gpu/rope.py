@@ -24,6 +24,7 @@ def _rope(
     HALF: tl.constexpr,
     BLOCK_VECTORS: tl.constexpr,
     BLOCK: tl.constexpr,
+    REVERSE: tl.constexpr,
 ) -> None:
     vector = tl.program_id(0).to(tl.int64) * BLOCK_VECTORS + tl.arange(0, BLOCK_VECTORS)[:, None]
     row, head = vector // heads, vector % heads
@@ -35,6 +36,8 @@ def _rope(
     angles = table + position * table_stride + column
     cos = tl.load(angles, known, float("nan"))
     sin = tl.load(angles + HALF, known, float("nan"))
+    if REVERSE:
+        sin = -sin
 
     source = x + row * row_stride + head * head_stride + column
     low = tl.load(source, inside, 0.0).to(tl.float32)
@@ -44,7 +47,9 @@ def _rope(
     tl.store(target + HALF, high * cos + low * sin, inside)
 
 
-def rope(x: torch.Tensor, positions: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+def rope(
+    x: torch.Tensor, positions: torch.Tensor, table: torch.Tensor, reverse: bool = False
+) -> torch.Tensor:
     """Rotate the two halves of each head of [rows, heads, D] by `table[position]`, cos | sin.
 
     Both products are rounded to float32, then their sum, then the result to the input's dtype.
@@ -58,6 +63,6 @@ def rope(x: torch.Tensor, positions: torch.Tensor, table: torch.Tensor) -> torch
         _rope,
         ceil_div(rows * heads, block_vectors),
         *(out, x, positions.contiguous(), table, rows * heads, heads, table.shape[0]),
-        *(x.stride(0), x.stride(1), table.stride(0), width // 2, block_vectors, block),
+        *(x.stride(0), x.stride(1), table.stride(0), width // 2, block_vectors, block, reverse),
     )
     return out

@@ -19,7 +19,7 @@ HOPPER_SHARED_MEMORY = 227 * 1024
 
 def test_the_kernels_pass_their_tests_in_the_interpreter():
     # Triton reads the variable as it is imported, hence another process.
-    tests = [Path(__file__).with_name(f"test_triton{part}.py") for part in ("", "_mamba", "_mxfp8")]
+    tests = sorted(set(Path(__file__).parent.glob("test_triton*.py")) - {Path(__file__)})
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},
