@@ -7,9 +7,16 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.gpu import online_softmax as softmax
 from harnesses.kernels.gpu.exp import LOG2_E
-from harnesses.kernels.gpu.launch import launch, next_power_of_two
-from harnesses.kernels.gpu.tree import tree_sum
+from harnesses.kernels.gpu.launch import (
+    MULTIPROCESSORS,
+    await_inputs,
+    ceil_div,
+    launch_early,
+    next_power_of_two,
+)
+from harnesses.kernels.gpu.online_softmax import KEY_BLOCK, SPAN, SPARE
 
 
 class Tile(NamedTuple):
@@ -21,21 +28,17 @@ class Tile(NamedTuple):
 
 
 DECODE_TILE = Tile(16, 4, 3)
-PAGED_DECODE_TILE = Tile(16, 4, 5)  # looking up the pages takes two stages of its own
-PREFILL_TILE = Tile(64, 4, 2)
+PREFILL_TILE = Tile(64, 4, 3)
 WIDE_TILE = Tile(16, 4, 2)  # for float32, or heads wider than 128
-# Keys a block, by the bytes of an element. Unlike the tiles, part of the rounding contract.
-KEY_BLOCK = {2: 64, 4: 32}
+RESIDENT = 2 * MULTIPROCESSORS  # programs that run at once
 
 _SEARCH = tl.constexpr(256)
 
 
-def choose_tile(most_rows: int, width: int, itemsize: int, paged: bool) -> Tile:
+def choose_tile(most_rows: int, width: int, itemsize: int) -> Tile:
     if itemsize == 4 or width > 128:
         return WIDE_TILE
-    if most_rows > DECODE_TILE.rows:
-        return PREFILL_TILE
-    return PAGED_DECODE_TILE if paged else DECODE_TILE
+    return PREFILL_TILE if most_rows > DECODE_TILE.rows else DECODE_TILE
 
 
 @triton.jit
@@ -59,70 +62,23 @@ def find_sequence(
     return sequence, tile - (tl.load(query_offsets + sequence) * GROUP // BLOCK_M + sequence)
 
 
-@triton.jit
-def _fold_keys(
-    state: tl.tuple,
-    queries: tl.tensor,
-    position: tl.tensor,
-    cache: tl.tuple,
-    begin: tl.tensor,
-    end: tl.tensor,
-    scale: tl.tensor,
-    WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tl.tuple:
-    """Online softmax over keys `begin:end`. A block that a row cannot see leaves it unchanged."""
-    peak, lanes, mixed = state
-    k, v, pages, k_page_stride, k_stride, v_page_stride, v_stride = cache
-    column = tl.arange(0, queries.shape[1])[None, :]
-    for start in range(begin, end, BLOCK_N):
-        key = start + tl.arange(0, BLOCK_N)
-        present = key < end if MASKED else tl.full((BLOCK_N,), True, tl.int1)
-        if PAGE:
-            if PAGE % BLOCK_N == 0:
-                page = tl.load(pages + start // PAGE).to(tl.int64)
-            else:
-                page = tl.load(pages + key // PAGE, present, 0).to(tl.int64)
-            slot = (key % PAGE).to(tl.int64)
-            k_rows = k + page * k_page_stride + slot * k_stride
-            v_rows = v + page * v_page_stride + slot * v_stride
-        else:
-            k_rows = k + key.to(tl.int64) * k_stride
-            v_rows = v + key.to(tl.int64) * v_stride
-        inside = present[:, None]
-        if queries.shape[1] != WIDTH:
-            inside &= column < WIDTH
-
-        keys = tl.load(k_rows[:, None] + column, inside, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        if MASKED:
-            scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        decay = tl.exp2(peak - new_peak)[:, None]
-        weights = tl.exp2(scores - new_peak[:, None])
-        # One running sum for each place in the block, so that the loop adds across no threads.
-        lanes = tl.fma(lanes, decay, weights)
-        values = tl.load(v_rows[:, None] + column, inside, 0.0)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay, input_precision="ieee")
-        peak = new_peak
-    return peak, lanes, mixed
-
-
 @triton.jit(
-    do_not_specialize=["sequences", "kv_heads", "table_stride"],
+    do_not_specialize=["tokens", "sequences", "each", "spans", "kv_heads", "table_stride"],
     do_not_specialize_on_alignment=["query_offsets", "key_lengths", "key_index"],
 )
 def _attention(
     out: tl.tensor,
+    parts: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     query_offsets: tl.tensor,
     key_lengths: tl.tensor,
     key_index: tl.tensor,
+    tokens: tl.tensor,
     sequences: tl.tensor,
+    each: tl.tensor,
+    spans: tl.tensor,
     kv_heads: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -140,30 +96,52 @@ def _attention(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    ONE_TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    """A sequence has `each` tiles, or with 0 as many as it needs.
+
+    With `parts` they all have its first rows, and share out its spans.
+    """
+    await_inputs(EARLY)
     # Backwards, so that a sequence's longest tiles start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = (program % kv_heads).to(tl.int64)
-    if ONE_TILE:
-        sequence, place = program // kv_heads, 0
+    tile, kv_head = program // kv_heads, (program % kv_heads).to(tl.int64)
+    if each > 0:
+        sequence, place = tile // each, tile % each
     else:
-        tile = program // kv_heads
         sequence, place = find_sequence(query_offsets, sequences, tile, GROUP, BLOCK_M)
-    first_query = tl.load(query_offsets + sequence)
+    first_query, length = tl.load(query_offsets + sequence), tl.load(key_lengths + sequence)
     count = tl.load(query_offsets + sequence + 1) - first_query
-    length = tl.load(key_lengths + sequence)
-    first_row = place * BLOCK_M
-    if (first_row < 0) | (first_row >= count * GROUP) | (length <= 0):
+    column = tl.arange(0, BLOCK_D)[None, :]
+    if parts is None:
+        # The tiles share out the zeros of the rows before the first sequence and after the last.
+        before, after = tl.load(query_offsets), tl.load(query_offsets + sequences)
+        idle, step = (before + tokens - after) * GROUP, tl.num_programs(0) // kv_heads * BLOCK_M
+        for first in range(tile * BLOCK_M, idle, step):
+            blank = first + tl.arange(0, BLOCK_M)[:, None]
+            owner = blank // GROUP + tl.where(blank // GROUP < before, 0, after - before)
+            target = (
+                out + ((owner.to(tl.int64) * kv_heads + kv_head) * GROUP + blank % GROUP) * WIDTH
+            )
+            tl.store(target + column, 0.0, (blank < idle) & (column < WIDTH))
+
+    first_row = place * BLOCK_M if parts is None else 0
+    lowest = length - count + first_row // GROUP
+    begin, end = 0, tl.minimum(length - count + (first_row + BLOCK_M - 1) // GROUP + 1, length)
+    if parts is not None:
+        share = tl.cdiv(tl.cdiv(end, SPAN), each) * SPAN
+        begin, end = place * share, tl.minimum(place * share + share, end)
+        if begin >= end:
+            return
+    if (first_row < 0) | (first_row >= count * GROUP):
         return
 
-    row = first_row + tl.arange(0, BLOCK_M)
+    row = first_row + tl.arange(0, BLOCK_M)[:, None]
     position = length - count + row // GROUP
-    token = (first_query + row // GROUP).to(tl.int64)[:, None]
-    head = (kv_head * GROUP + row % GROUP)[:, None]
-    column = tl.arange(0, BLOCK_D)[None, :]
-    inside = ((position >= 0) & (position < length))[:, None] & (column < WIDTH)
-    queries = tl.load(q + token * q_stride + head * q_head_stride + column, inside, 0.0)
+    token, head = (first_query + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
+    vector, real = token * kv_heads * GROUP + head, position < length
+    source = q + token * q_stride + head * q_head_stride
+    queries = tl.load(source + column, real & (column < WIDTH), 0.0)
 
     k += kv_head * k_head_stride
     v += kv_head * v_head_stride
@@ -172,26 +150,50 @@ def _attention(
         first_key = tl.load(key_index).to(tl.int64)
         k += first_key * k_stride
         v += first_key * v_stride
-    cache = (k, v, key_index, k_page_stride, k_stride, v_page_stride, v_stride)
+    cache = k, v, key_index, k_page_stride, k_stride, v_page_stride, v_stride
+    sink = None if parts is None else (parts + vector * spans * (BLOCK_D + SPARE), real)
+    whole = softmax.fold_keys(
+        queries, position, lowest, cache, begin, end, scale * LOG2_E, sink, WIDTH, PAGE, BLOCK_N
+    )
+    if parts is None:
+        result = tl.where(position >= 0, softmax.quotient(whole), 0.0)
+        tl.store(out + vector * WIDTH + column, result, real & (column < WIDTH))
 
-    state = (
-        tl.full((BLOCK_M,), float("-inf"), tl.float32),
-        tl.zeros((BLOCK_M, BLOCK_N), tl.float32),
-        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
-    )
-    scale *= LOG2_E
-    seen_by_all = 0
-    if BLOCK_M > 16:  # Masks cost a short tile less than a second loop would.
-        seen_by_all = tl.maximum(length - count + first_row // GROUP + 1, 0) // BLOCK_N * BLOCK_N
-        state = _fold_keys(
-            state, queries, position, cache, 0, seen_by_all, scale, WIDTH, PAGE, BLOCK_N, False
-        )
-    end = tl.minimum(length - count + (first_row + BLOCK_M - 1) // GROUP + 1, length)
-    _, lanes, mixed = _fold_keys(
-        state, queries, position, cache, seen_by_all, end, scale, WIDTH, PAGE, BLOCK_N, True
-    )
-    result = mixed * tl.div_rn(1.0, tree_sum(lanes))
-    tl.store(out + (token * kv_heads * GROUP + head) * WIDTH + column, result, inside)
+
+@triton.jit(
+    do_not_specialize=["sequences", "spans", "heads"],
+    do_not_specialize_on_alignment=["query_offsets", "key_lengths"],
+)
+def _merge_spans(
+    out: tl.tensor,
+    parts: tl.tensor,
+    query_offsets: tl.tensor,
+    key_lengths: tl.tensor,
+    sequences: tl.tensor,
+    spans: tl.tensor,
+    heads: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """One query and head, from the parts that `_attention` stored."""
+    await_inputs(EARLY)
+    token, vector = tl.program_id(0) // heads, tl.program_id(0) + tl.zeros((1, 1), tl.int64)
+    sequence = tl.arange(0, _SEARCH)
+    first = tl.load(query_offsets + sequence, sequence < sequences, 0)
+    last = tl.load(query_offsets + sequence + 1, sequence < sequences, 0) - 1
+    length = tl.load(key_lengths + sequence, sequence < sequences, 0)
+    keys = tl.max(tl.where((first <= token) & (token <= last), length - (last - token), 0))
+
+    parts += vector * spans * (BLOCK_D + SPARE)
+    whole = softmax.nothing(1, 1, BLOCK_D)
+    for start in range(0, tl.cdiv(keys, SPAN), 16):
+        for step in tl.static_range(16):  # so that their loads are in flight together
+            part = softmax.load_part(parts, start + step, (start + step) * SPAN < keys, BLOCK_D)
+            whole = softmax.merge(whole, part)
+    column = tl.arange(0, BLOCK_D)[None, :]
+    result = tl.where(keys > 0, softmax.quotient(whole), 0.0)
+    tl.store(out + vector * WIDTH + column, result, column < WIDTH)
 
 
 def attention(
@@ -199,40 +201,49 @@ def attention(
 ) -> torch.Tensor:
     """Attention whose result for a query and head depends on them and on their keys alone.
 
-    Keys are folded in order, in blocks that start at fixed positions of the sequence, by an online
-    softmax in float32. The weights are rounded to the inputs' dtype for their product with the
-    values. Their own sum is kept for each place in the block, and added over a fixed tree at the
-    end. The quotient is rounded once. Rows of no sequence are zeros.
+    Each span of 512 keys is folded in order, in blocks at fixed positions, by an online softmax in
+    float32. The weights are rounded to the inputs' dtype for their product with the values. Their
+    own sum is kept for each place in the block, and added over a fixed tree at the span's end.
+    Spans are merged from first to last, whether one program folded them or many. The quotient is
+    rounded once. Rows of no sequence are zeros.
 
     Memory past a sequence's keys is never read. A value within them that is not finite can reach
     the earlier queries of its own tile, as 0 × inf.
     """
     tokens, heads, width = q.shape
-    out = q.new_zeros(q.shape)
     sequences, kv_heads = batch.key_lengths.shape[0], k.shape[-2]
-    if not sequences:
-        return out
+    if not sequences or not batch.max_queries:
+        return q.new_zeros(q.shape)
     if batch.block_table is not None:
-        key_index, page = batch.block_table, k.shape[1]
-        strides = (*k.stride()[:3], *v.stride()[:3])
+        key_index, page = batch.block_table.contiguous(), k.shape[1]
+        most_keys, strides = key_index.shape[1] * page, (*k.stride()[:3], *v.stride()[:3])
     else:
         assert batch.key_offsets is not None
-        key_index, page = batch.key_offsets, 0
-        strides = (0, *k.stride()[:2], 0, *v.stride()[:2])
-    key_index = key_index.contiguous()
+        key_index, page, most_keys = batch.key_offsets, 0, len(k)
+        strides = (k.stride(0), *k.stride()[:2], v.stride(0), *v.stride()[:2])
 
-    group = heads // kv_heads
-    tile = choose_tile(batch.max_queries * group, width, q.itemsize, page > 0)
-    one_tile = batch.max_queries * group <= tile.rows
-    tiles = sequences if one_tile else tokens * group // tile.rows + sequences
-    launch(
+    group, columns = heads // kv_heads, max(16, next_power_of_two(width))
+    tile = choose_tile(batch.max_queries * group, width, q.itemsize)
+    each, ragged = ceil_div(batch.max_queries * group, tile.rows), tokens * group // tile.rows
+    spans = ceil_div(most_keys, SPAN.value)
+    workers = min(spans, RESIDENT // (sequences * kv_heads))
+    out, parts = q.new_empty(q.shape), None
+    if batch.max_queries * group <= DECODE_TILE.rows and workers > 1:
+        each = workers
+        parts = q.new_empty((tokens * heads, spans, columns + SPARE.value), dtype=torch.float32)
+    elif each * sequences > ragged + sequences:
+        each = 0
+    layout = batch.query_offsets, batch.key_lengths
+    launch_early(
         _attention,
-        tiles * kv_heads,
-        *(out, q, k, v, batch.query_offsets.contiguous(), batch.key_lengths.contiguous()),
-        *(key_index, sequences, kv_heads, key_index.stride(0), float(scale)),
-        *(q.stride(0), q.stride(1), *strides, group, width, page),
-        *(tile.rows, KEY_BLOCK[q.itemsize], max(16, next_power_of_two(width)), one_tile),
+        (each * sequences or ragged + sequences) * kv_heads,
+        *(out, parts, q, k, v, *layout, key_index, tokens, sequences, each, spans, kv_heads),
+        *(key_index.stride(0), float(scale), q.stride(0), q.stride(1), *strides),
+        *(group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    if parts is not None:
+        arguments = out, parts, *layout, sequences, spans, heads, width, columns
+        launch_early(_merge_spans, tokens * heads, *arguments, num_warps=1)
     return out

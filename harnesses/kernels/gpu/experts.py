@@ -29,19 +29,21 @@ def _sort_slots(
     experts: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A counting sort, in which each program places the slots of one expert."""
+    """A counting sort, in which each program places the slots of one expert, lane by lane."""
     expert = tl.program_id(0)
-    earlier = tl.zeros((BLOCK,), tl.int32)
+    earlier, counts = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, slots, BLOCK):
         owners = _owners(ids, start + tl.arange(0, BLOCK), slots, first, experts)
         earlier += ((owners >= 0) & (owners < expert)).to(tl.int32)
-    place = tl.sum(earlier)
-    tl.store(offsets + expert, place)
+        counts += (owners == expert).to(tl.int32)
+    offset = tl.sum(earlier)
+    tl.store(offsets + expert, offset)
+    place = offset + tl.cumsum(counts, 0) - counts
     for start in range(0, slots, BLOCK):
         slot = start + tl.arange(0, BLOCK)
         mine = _owners(ids, slot, slots, first, experts) == expert
-        tl.store(order + place + tl.cumsum(mine.to(tl.int32), 0) - 1, slot, mine)
-        place += tl.sum(mine.to(tl.int32))
+        tl.store(order + place, slot, mine)
+        place += mine.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["slots", "experts"], do_not_specialize_on_alignment=["probs"])

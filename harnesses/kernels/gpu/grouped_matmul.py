@@ -11,8 +11,8 @@ from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
 TILES = (
     (8, Tile(16, 64, 128, 4, 4)),
     (20, Tile(32, 128, 128, 4, 3)),
-    (96, Tile(64, 128, 64, 4, 4)),
-    (float("inf"), Tile(128, 256, 64, 8, 4)),
+    (96, Tile(64, 128, 64, 4, 3)),
+    (float("inf"), Tile(128, 128, 64, 8, 3)),
 )
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, ceil_div
+from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, await_inputs, ceil_div, starts_early
 
 # Each with the nanoseconds that it took an H200 for each element of K.
 TILES = {
@@ -17,6 +17,7 @@ TILES = {
     Tile(128, 128, 64, 4, 5): 5.7,
     Tile(128, 256, 64, 8, 3): 11.2,
 }
+_FETCH = 0.06  # The nanoseconds for a weight from memory, while every multiprocessor fetches.
 _BAND = tl.constexpr(8)  # row tiles that run together, and so share weight tiles in L2
 
 
@@ -25,8 +26,9 @@ def choose_tile(rows: int, columns: int) -> Tile:
     """The tile with which the busiest multiprocessor finishes first."""
 
     def time(tile: Tile) -> float:
-        tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        return ceil_div(tiles, MULTIPROCESSORS) * TILES[tile]
+        down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+        each = max(TILES[tile], _FETCH * tile.columns / down)
+        return ceil_div(down * across, MULTIPROCESSORS) * each
 
     return min(TILES, key=time)
 
@@ -50,7 +52,9 @@ def _persistent_matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     tl.assume(steps > 0)
     # The store counts tiles for itself, which lets the next tile's loads start before it.
     finished = tl.program_id(0) - tl.num_programs(0)
@@ -79,14 +83,15 @@ def copyable(*matrices: torch.Tensor) -> bool:
 
 def persistent_matmul(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Fill `out` with the bits that `matmul`'s own kernel gives."""
-    tile = choose_tile(*out.shape)
+    tile, early = choose_tile(*out.shape), starts_early(out.device)
     down, across = ceil_div(len(x), tile.rows), ceil_div(len(weight), tile.columns)
     with torch.cuda.device_of(out):
         _persistent_matmul[(min(MULTIPROCESSORS, down * across),)](
             TensorDescriptor.from_tensor(out, [tile.rows, tile.columns]),
             TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-            *(down, across, ceil_div(x.shape[1], tile.depth), *tile[:3]),
+            *(down, across, ceil_div(x.shape[1], tile.depth), *tile[:3], early),
+            launch_pdl=early,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

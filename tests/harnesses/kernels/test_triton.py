@@ -25,6 +25,7 @@ DEVICE = "cpu" if INTERPRETED else "cuda"
 HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter rounds bf16 wrongly
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 3e-6, torch.float64: 1e-13}
 
+attention_module = importlib.import_module("harnesses.kernels.gpu.attention")
 matmul_module = importlib.import_module("harnesses.kernels.gpu.matmul")
 persistent_module = importlib.import_module("harnesses.kernels.gpu.persistent_matmul")
 experts_module = importlib.import_module("harnesses.kernels.gpu.experts")
@@ -370,6 +371,31 @@ def test_attention_decodes_the_bits_of_its_prefill(dtype, kv_heads, group, width
         batch = describe([1] * len(steps), (steps + 1).tolist(), block_table=shared)
         batch = dataclasses.replace(batch, max_queries=bound)
         assert_same_bits(gpu.attention(q[steps], keys, values, batch, scale), whole[steps])
+
+
+@pytest.mark.parametrize(("dtype", "page"), sized([(HALF, 16)], [(HALF, 16), (torch.float32, 256)]))
+def test_attention_has_the_same_bits_however_many_programs_share_the_keys(monkeypatch, dtype, page):
+    lengths, width = sized([1030, 0, 513], [9000, 0, 513, 512, 1]), sized(16, 128)
+    counts = [3, 1, 2, 1, 1][: len(lengths)]
+    q = random(sum(counts) + 3, 4, width, dtype=dtype)
+    k, v = random(2, sum(lengths), 1, width, dtype=dtype)
+    keys, values, table = paginate(k, v, lengths, page)
+    batch = describe(counts, lengths, first_query=1, block_table=table)
+    q.new_empty = lambda *a, **k: torch.Tensor.new_empty(q, *a, **k).fill_(math.nan)
+    launched, launch = [], attention_module.launch_early
+    monkeypatch.setattr(
+        attention_module, "launch_early", lambda *a, **k: launched.append(a[1]) or launch(*a, **k)
+    )
+
+    prefill = gpu.attention(q, keys, values, dataclasses.replace(batch, max_queries=99), 0.3)
+    weights = (q[3].double() @ k[: lengths[0], 0].double().T * 0.3).softmax(1)
+    assert_right(prefill[3], weights @ v[: lengths[0], 0].double(), slack=2)
+    assert not prefill[[0, 4, -2, -1]].any()
+    for workers in 1, 2, 3:
+        launched.clear()
+        monkeypatch.setattr(attention_module, "RESIDENT", workers * len(lengths))
+        assert_same_bits(gpu.attention(q, keys, values, batch, 0.3), prefill)
+        assert launched[0] == workers * len(lengths)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,129 @@
+"""Attention's arithmetic: keys are folded into spans, and spans into a result.
+
+A part is a tuple of three, each with a row for each query: the highest score, the sum of the
+weights about it, and the weighted sum of the values.
+"""
+
+import triton
+import triton.language as tl
+
+from harnesses.kernels.gpu.tree import tree_sum
+
+# The keys of a block, by the bytes of an element, and of a span. Part of the rounding contract.
+KEY_BLOCK = {2: 64, 4: 32}
+SPAN = tl.constexpr(512)
+
+FLOOR = tl.constexpr(-3e38)  # The peak of no keys. -inf less -inf would be NaN.
+SPARE = tl.constexpr(16)  # A stored part has its peak and total in this many further columns.
+
+
+@triton.jit
+def nothing(ROWS: tl.constexpr, TOTALS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    peak = tl.full((ROWS, 1), FLOOR, tl.float32)
+    return peak, tl.zeros((ROWS, TOTALS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    """Merging with `nothing` changes at most the sign of a zero."""
+    peak = tl.maximum(earlier[0], later[0])
+    old, new = tl.exp2(earlier[0] - peak), tl.exp2(later[0] - peak)
+    return peak, tl.fma(earlier[1], old, later[1] * new), tl.fma(earlier[2], old, later[2] * new)
+
+
+@triton.jit
+def quotient(whole: tl.tuple) -> tl.tensor:
+    """Adding 0 forgets the sign of a zero."""
+    return tl.fma(whole[2], tl.div_rn(1.0, whole[1]), 0.0)
+
+
+@triton.jit
+def load_part(parts: tl.tensor, span: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    source = parts + span * (WIDTH + SPARE)
+    mixed = tl.load(source + tl.arange(0, WIDTH)[None, :], real, 0.0)
+    return tl.load(source + WIDTH, real, FLOOR), tl.load(source + WIDTH + 1, real, 0.0), mixed
+
+
+@triton.jit
+def _close(whole: tl.tuple, state: tl.tuple, span: tl.tensor, sink: tl.tuple) -> tl.tuple:
+    part = state[0], tree_sum(state[1]), state[2]
+    if sink is None:
+        whole = merge(whole, part)
+    else:
+        WIDTH: tl.constexpr = part[2].shape[1]
+        target, real = sink[0] + span * (WIDTH + SPARE), sink[1]
+        tl.store(target + tl.arange(0, WIDTH)[None, :], part[2], real)
+        tl.store(target + WIDTH, part[0], real)
+        tl.store(target + WIDTH + 1, part[1], real)
+    return whole
+
+
+@triton.jit
+def _pages(
+    table: tl.tensor, start: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The page of each key of a block, with as little arithmetic as the sizes allow."""
+    place = tl.arange(0, BLOCK)
+    if PAGE == 0:
+        page = start
+    elif PAGE % BLOCK == 0:
+        page = tl.load(table + start // PAGE, start < end, 0)
+    elif BLOCK % PAGE == 0:
+        page = tl.load(table + start // PAGE + place // PAGE, place < end - start, 0)
+    else:
+        page = tl.load(table + (start + place) // PAGE, place < end - start, 0)
+    return page
+
+
+@triton.jit
+def fold_keys(
+    queries: tl.tensor,
+    position: tl.tensor,
+    lowest: tl.tensor,
+    cache: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    sink: tl.tuple,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The merged part of keys `begin:end`, where `begin` starts a span and `scale` is in base 2.
+
+    A query sees the keys up to its `position`, which is at least `lowest`. With a `sink`, which
+    holds pointers and their mask, each span's part is stored there instead.
+    """
+    ROWS: tl.constexpr = queries.shape[0]
+    COLUMNS: tl.constexpr = queries.shape[1]
+    k, v, table, k_page_stride, k_stride, v_page_stride, v_stride = cache
+    place, column = tl.arange(0, BLOCK), tl.arange(0, COLUMNS)[None, :]
+    # One running total for each place in the block, so that the loop adds across no threads.
+    whole, state = nothing(ROWS, 1, COLUMNS), nothing(ROWS, BLOCK, COLUMNS)
+    # Pages are looked up a block ahead, or each block would wait for memory twice.
+    coming = _pages(table, begin, end, PAGE, BLOCK)
+    for start in range(begin, end, BLOCK):
+        if (start // SPAN * SPAN == start) & (start > begin):
+            whole = _close(whole, state, start // SPAN - 1, sink)
+            state = nothing(ROWS, BLOCK, COLUMNS)
+        page, coming = tl.cast(coming, tl.int64), _pages(table, start + BLOCK, end, PAGE, BLOCK)
+        slot = place
+        if PAGE:
+            slot = (place if BLOCK % PAGE == 0 else start + place) % PAGE
+        inside = (place < end - start)[:, None]
+        if COLUMNS != WIDTH:
+            inside &= column < WIDTH
+
+        k_rows = k + page * k_page_stride + slot.to(tl.int64) * k_stride
+        keys = tl.load(k_rows[:, None] + column, inside, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if ROWS <= 16 or start + BLOCK - 1 > lowest:
+            scores = tl.where(place[None, :] <= position - start, scores, float("-inf"))
+        peak = tl.maximum(state[0], tl.max(scores, axis=1, keep_dims=True))
+        decay, weights = tl.exp2(state[0] - peak), tl.exp2(scores - peak)
+        totals = tl.fma(state[1], decay, weights)
+        v_rows = v + page * v_page_stride + slot.to(tl.int64) * v_stride
+        values = tl.load(v_rows[:, None] + column, inside, 0.0)
+        mixed = tl.dot(weights.to(values.dtype), values, state[2] * decay, input_precision="ieee")
+        state = peak, totals, mixed
+    return _close(whole, state, (end - 1) // SPAN, sink)
