@@ -9,6 +9,7 @@ import torch
 from timing import Call
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harnesses import kernels
 
@@ -85,15 +86,17 @@ def _attention(sequences: int, queries: int, length: int, kv_heads: int) -> Case
     table = torch.randperm(sequences * length // PAGE, dtype=torch.int32).view(sequences, -1)
     batch = kernels.AttentionBatch(offsets, lengths, queries, block_table=table)
 
-    def unpaged(k: Tensor, v: Tensor) -> Tensor:
+    def unpaged(backend: SDPBackend, k: Tensor, v: Tensor) -> Tensor:
         heads = (it.view(sequences, -1, *it.shape[-2:]).transpose(1, 2) for it in (q, k, v))
-        return functional.scaled_dot_product_attention(
-            *heads, is_causal=queries > 1, enable_gqa=True
-        )
+        with sdpa_kernel(backend):  # Named, because importing vLLM switches cuDNN's off.
+            return functional.scaled_dot_product_attention(
+                *heads, is_causal=queries > 1, enable_gqa=True
+            )
 
     functions: dict[str, Callable[..., Tensor]] = {
         "ours": lambda k, v: kernels.attention(q, k, v, batch, WIDTH**-0.5),
-        "torch": unpaged,
+        "cuDNN": partial(unpaged, SDPBackend.CUDNN_ATTENTION),
+        "FlashAttention 2": partial(unpaged, SDPBackend.FLASH_ATTENTION),
     }
     if HAVE_VLLM:
         from vllm.vllm_flash_attn import flash_attn_varlen_func

@@ -29,7 +29,8 @@ def measure(case: Case, device: torch.device, bandwidth: float, rate: float) -> 
         return None
     peer = min(times, key=lambda name: np.median(times[name]))
     low, ratio, high = np.percentile(ours / times[peer], [25, 50, 75])
-    print(line, f"{ratio:5.2f} × {peer} ({low:.2f} to {high:.2f})", flush=True)
+    others = [f"{np.median(ours / it):.2f} × {name}" for name, it in times.items() if name != peer]
+    print(line, f"{ratio:5.2f} × {peer} ({low:.2f} to {high:.2f})", *others, sep="  ", flush=True)
     return float(ratio)
 
 

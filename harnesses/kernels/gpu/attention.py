@@ -9,13 +9,7 @@ import triton.language as tl
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.gpu import online_softmax as softmax
 from harnesses.kernels.gpu.exp import LOG2_E
-from harnesses.kernels.gpu.launch import (
-    MULTIPROCESSORS,
-    await_inputs,
-    ceil_div,
-    launch_early,
-    next_power_of_two,
-)
+from harnesses.kernels.gpu.launch import MULTIPROCESSORS, ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.online_softmax import KEY_BLOCK, SPAN, SPARE
 
 
@@ -84,25 +78,21 @@ def _attention(
     scale: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
-    k_page_stride: tl.tensor,
-    k_stride: tl.tensor,
     k_head_stride: tl.tensor,
-    v_page_stride: tl.tensor,
-    v_stride: tl.tensor,
     v_head_stride: tl.tensor,
+    K_STRIDES: tl.constexpr,
+    V_STRIDES: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A sequence has `each` tiles, or with 0 as many as it needs.
 
     With `parts` they all have its first rows, and share out its spans.
     """
-    await_inputs(EARLY)
     # Backwards, so that a sequence's longest tiles start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // kv_heads, (program % kv_heads).to(tl.int64)
@@ -148,12 +138,25 @@ def _attention(
     key_index += sequence.to(tl.int64) * table_stride
     if not PAGE:
         first_key = tl.load(key_index).to(tl.int64)
-        k += first_key * k_stride
-        v += first_key * v_stride
-    cache = k, v, key_index, k_page_stride, k_stride, v_page_stride, v_stride
+        k += first_key * K_STRIDES[1]
+        v += first_key * V_STRIDES[1]
     sink = None if parts is None else (parts + vector * spans * (BLOCK_D + SPARE), real)
     whole = softmax.fold_keys(
-        queries, position, lowest, cache, begin, end, scale * LOG2_E, sink, WIDTH, PAGE, BLOCK_N
+        queries,
+        position,
+        lowest,
+        k,
+        v,
+        key_index,
+        begin,
+        end,
+        scale * LOG2_E,
+        sink,
+        K_STRIDES,
+        V_STRIDES,
+        WIDTH,
+        PAGE,
+        BLOCK_N,
     )
     if parts is None:
         result = tl.where(position >= 0, softmax.quotient(whole), 0.0)
@@ -174,10 +177,8 @@ def _merge_spans(
     heads: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One query and head, from the parts that `_attention` stored."""
-    await_inputs(EARLY)
     token, vector = tl.program_id(0) // heads, tl.program_id(0) + tl.zeros((1, 1), tl.int64)
     sequence = tl.arange(0, _SEARCH)
     first = tl.load(query_offsets + sequence, sequence < sequences, 0)
@@ -216,11 +217,11 @@ def attention(
         return q.new_zeros(q.shape)
     if batch.block_table is not None:
         key_index, page = batch.block_table.contiguous(), k.shape[1]
-        most_keys, strides = key_index.shape[1] * page, (*k.stride()[:3], *v.stride()[:3])
+        most_keys, strides = key_index.shape[1] * page, [it.stride()[:2] for it in (k, v)]
     else:
         assert batch.key_offsets is not None
         key_index, page, most_keys = batch.key_offsets, 0, len(k)
-        strides = (k.stride(0), *k.stride()[:2], v.stride(0), *v.stride()[:2])
+        strides = [(it.stride(0),) * 2 for it in (k, v)]
 
     group, columns = heads // kv_heads, max(16, next_power_of_two(width))
     tile = choose_tile(batch.max_queries * group, width, q.itemsize)
@@ -234,16 +235,16 @@ def attention(
     elif each * sequences > ragged + sequences:
         each = 0
     layout = batch.query_offsets, batch.key_lengths
-    launch_early(
+    launch(
         _attention,
         (each * sequences or ragged + sequences) * kv_heads,
         *(out, parts, q, k, v, *layout, key_index, tokens, sequences, each, spans, kv_heads),
-        *(key_index.stride(0), float(scale), q.stride(0), q.stride(1), *strides),
-        *(group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns),
+        *(key_index.stride(0), float(scale), q.stride(0), q.stride(1), k.stride(-2), v.stride(-2)),
+        *(*strides, group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if parts is not None:
         arguments = out, parts, *layout, sequences, spans, heads, width, columns
-        launch_early(_merge_spans, tokens * heads, *arguments, num_warps=1)
+        launch(_merge_spans, tokens * heads, *arguments, num_warps=1)
     return out

@@ -160,11 +160,11 @@ def attention_backward(
 
     rows, keys, warps, stages = WIDE_TILE if wide else QUERY_TILE
     programs = (tokens * (heads // kv_heads) // rows + sequences) * kv_heads
-    arguments = grad_q, *statistics, out, *shared, rows, keys
-    launch(_query_gradients, programs, *arguments, num_warps=warps, num_stages=stages)
+    arguments = *statistics, out, *shared, rows, keys
+    launch(_query_gradients, programs, grad_q, *arguments, num_warps=warps, num_stages=stages)
 
     rows, keys, warps, stages = WIDE_TILE if wide else KEY_TILE
     programs = ceil_div(len(k), sequences * keys) * sequences * kv_heads
-    arguments = grad_k, grad_v, *statistics, *shared, rows, keys
-    launch(_key_gradients, programs, *arguments, num_warps=warps, num_stages=stages)
+    arguments = grad_v, *statistics, *shared, rows, keys
+    launch(_key_gradients, programs, grad_k, *arguments, num_warps=warps, num_stages=stages)
     return grad_q, grad_k, grad_v

@@ -3,9 +3,15 @@
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harnesses.kernels.gpu.activations import activate
-from harnesses.kernels.gpu.grouped_matmul import choose_tile, find_rows, grouped_matmul
+from harnesses.kernels.gpu.grouped_matmul import (
+    choose_tile,
+    find_rows,
+    grouped_matmul,
+    worth_copying,
+)
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.matmul import dot_in_order
 
@@ -51,6 +57,7 @@ def _first_product(
     hidden: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    weight_tiles: tl.tensor_descriptor,
     probs: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
@@ -78,17 +85,28 @@ def _first_product(
         return
     slot = tl.load(order + row, real, 0).to(tl.int64)
     start = tl.program_id(0) % across * WIDTH
-    # A gate and its factor are neighbouring columns, which one thread holds.
-    place = tl.arange(0, BLOCK_N)
-    weight_row = tl.minimum(start + place // PARTS, inner - 1) + place % PARTS * inner
-    weight += expert.to(tl.int64) * expert_stride + weight_row.to(tl.int64) * weight_stride
-    total = dot_in_order(x + slot // TOP_K * x_stride, real, weight, depth, BLOCK_K, WHOLE_BLOCKS)
+    x += slot // TOP_K * x_stride
+    if weight_tiles is None:
+        # A gate and its factor are neighbouring columns, which one thread holds.
+        place = tl.arange(0, BLOCK_N)
+        weight_row = tl.minimum(start + place // PARTS, inner - 1) + place % PARTS * inner
+        weight += expert.to(tl.int64) * expert_stride + weight_row.to(tl.int64) * weight_stride
+        total = dot_in_order(x, real, weight, depth, BLOCK_K, WHOLE_BLOCKS)
+        total = tl.reshape(total, (BLOCK_M, WIDTH, PARTS))
+    else:
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        tl.assume(depth > 0)
+        for k in range(0, depth, BLOCK_K):
+            a = tl.load(x[:, None] + k + tl.arange(0, BLOCK_K)[None, :], real[:, None], 0.0)
+            b = weight_tiles.load([expert * PARTS, start, k]).reshape(BLOCK_N, BLOCK_K)
+            total = tl.dot(a, b.T, total)
+        total = tl.permute(tl.reshape(total, (BLOCK_M, PARTS, WIDTH)), (0, 2, 1))
     total = total.to(hidden.dtype.element_ty).to(tl.float32)
     if PARTS == 2:
-        gate, up = tl.split(tl.reshape(total, (BLOCK_M, WIDTH, 2)))
+        gate, up = tl.split(total)
         value = activate(gate, up)
     else:
-        value = activate(total, None)
+        value = activate(tl.reshape(total, (BLOCK_M, WIDTH)), None)
     value *= tl.load(probs + slot, real, 0.0)[:, None]
     column = start + tl.arange(0, WIDTH)[None, :]
     tl.store(hidden + row[:, None] * inner + column, value, real[:, None] & (column < inner))
@@ -110,11 +128,14 @@ def experts(
     launch(_sort_slots, count + 1, *arguments, num_warps=2 if block == 256 else 16)
 
     hidden, parts = x.new_empty((slots, inner)), w1.shape[1] // inner
-    tile = choose_tile(slots, count, x.itemsize)
+    tile, tiles = choose_tile(slots, count, x.itemsize), None
+    if width % tile.depth == 0 and worth_copying(tile, x, w1):
+        shape = [parts, tile.columns // parts, tile.depth]
+        tiles = TensorDescriptor.from_tensor(w1.view(-1, inner, width), shape)
     launch(
         _first_product,
         min(slots, ceil_div(slots, tile.rows) + count) * ceil_div(inner, tile.columns // parts),
-        *(hidden, x, w1, probs.contiguous(), order, offsets, slots, count, inner, width),
+        *(hidden, x, w1, tiles, probs.contiguous(), order, offsets, slots, count, inner, width),
         *(x.stride(0), w1.stride(0), w1.stride(1), ids.shape[1], parts),
         *(next_power_of_two(count + 1), tile.rows, tile.columns, tile.depth),
         width % tile.depth == 0,

@@ -3,9 +3,11 @@
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harnesses.kernels.gpu.launch import Tile, ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
+from harnesses.kernels.gpu.persistent_matmul import copyable
 
 # Each with the most rows that an expert may have on average for it to be chosen.
 TILES = (
@@ -20,6 +22,11 @@ def choose_tile(rows: int, experts: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return FLOAT32_TILES[-1 if rows <= 16 * experts else 0]
     return next(tile for most, tile in TILES if rows <= most * experts)
+
+
+def worth_copying(tile: Tile, x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether the copy engine can bring these tiles, and they are large enough to gain by it."""
+    return tile.rows >= 64 and weight.is_contiguous() and copyable(x, weight.flatten(0, 1))
 
 
 @triton.jit
@@ -53,6 +60,8 @@ def _grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
     offsets: tl.tensor,
     places: tl.tensor,
     rows: tl.tensor,
@@ -74,7 +83,8 @@ def _grouped_matmul(
     )
     if expert > experts:
         return
-    column = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    start = tl.program_id(0) % across * BLOCK_N
+    column = start + tl.arange(0, BLOCK_N)
     place = row if places is None else tl.load(places + row, real, 0).to(tl.int64)
     target = out + place[:, None] * columns + column[None, :]
     inside = real[:, None] & (column < columns)[None, :]
@@ -82,9 +92,16 @@ def _grouped_matmul(
         tl.store(target, 0.0, inside)
         return
 
-    weight += expert.to(tl.int64) * expert_stride
-    weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
-    total = dot_in_order(x + row * x_stride, real, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
+    if x_tiles is None:
+        weight += expert.to(tl.int64) * expert_stride
+        weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
+        total = dot_in_order(x + row * x_stride, real, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
+    else:  # What a tile holds of the next expert's rows or columns is not stored.
+        first, total = tl.min(row).to(tl.int32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        tl.assume(depth > 0)
+        for k in range(0, depth, BLOCK_K):
+            a, b = x_tiles.load([first, k]), weight_tiles.load([expert * columns + start, k])
+            total = tl.dot(a, b.T, total)
     tl.store(target, total, inside)
 
 
@@ -103,10 +120,15 @@ def grouped_matmul(
     out = x.new_empty((rows, columns))
     tile = choose_tile(rows, experts, x.itemsize)
     row_tiles = min(rows, ceil_div(rows, tile.rows) + experts)
+    tiles = [None, None]
+    if worth_copying(tile, x, weight):
+        tiles[0] = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+        tiles[1] = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.columns, tile.depth])
     launch(
         _grouped_matmul,
         row_tiles * ceil_div(columns, tile.columns),
-        *(out, x, weight, offsets.contiguous(), places, rows, experts, columns, depth),
+        out,
+        *(x, weight, *tiles, offsets.contiguous(), places, rows, experts, columns, depth),
         *(x.stride(0), weight.stride(0), weight.stride(1), next_power_of_two(experts + 1)),
         *(tile.rows, tile.columns, tile.depth, depth % tile.depth == 0),
         num_warps=tile.warps,

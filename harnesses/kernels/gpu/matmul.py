@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, await_inputs, ceil_div, launch_early
+from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, ceil_div, launch
 from harnesses.kernels.gpu.persistent_matmul import copyable, persistent_matmul
 
 # For 16-bit inputs, largest first. Tensor cores take K sixteen at a time under all of them.
@@ -87,9 +87,7 @@ def _matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     band_size = _BAND * tl.cdiv(columns, BLOCK_N)
     band_start = tl.program_id(0) // band_size * _BAND
     band_height = tl.minimum(tl.cdiv(rows, BLOCK_M) - band_start, _BAND)
@@ -125,7 +123,7 @@ def matmul(
     if rows > 16 and bias is None and x.dtype == out_dtype and copyable(x, weight, out):
         return persistent_matmul(out, x, weight)
     tile = choose_tile(rows, columns, x.itemsize)
-    launch_early(
+    launch(
         _matmul,
         ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns),
         *(out, x, weight, bias, rows, columns, depth, x.stride(0), weight.stride(0)),

@@ -19,7 +19,7 @@ SPARE = tl.constexpr(16)  # A stored part has its peak and total in this many fu
 
 @triton.jit
 def nothing(ROWS: tl.constexpr, TOTALS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    peak = tl.full((ROWS, 1), FLOOR, tl.float32)
+    peak = tl.full((ROWS,), FLOOR, tl.float32)
     return peak, tl.zeros((ROWS, TOTALS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
@@ -27,7 +27,7 @@ def nothing(ROWS: tl.constexpr, TOTALS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     """Merging with `nothing` changes at most the sign of a zero."""
     peak = tl.maximum(earlier[0], later[0])
-    old, new = tl.exp2(earlier[0] - peak), tl.exp2(later[0] - peak)
+    old, new = tl.exp2(earlier[0] - peak)[:, None], tl.exp2(later[0] - peak)[:, None]
     return peak, tl.fma(earlier[1], old, later[1] * new), tl.fma(earlier[2], old, later[2] * new)
 
 
@@ -41,7 +41,8 @@ def quotient(whole: tl.tuple) -> tl.tensor:
 def load_part(parts: tl.tensor, span: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     source = parts + span * (WIDTH + SPARE)
     mixed = tl.load(source + tl.arange(0, WIDTH)[None, :], real, 0.0)
-    return tl.load(source + WIDTH, real, FLOOR), tl.load(source + WIDTH + 1, real, 0.0), mixed
+    peak = tl.reshape(tl.load(source + WIDTH, real, FLOOR), (1,))
+    return peak, tl.load(source + WIDTH + 1, real, 0.0), mixed
 
 
 @triton.jit
@@ -53,7 +54,7 @@ def _close(whole: tl.tuple, state: tl.tuple, span: tl.tensor, sink: tl.tuple) ->
         WIDTH: tl.constexpr = part[2].shape[1]
         target, real = sink[0] + span * (WIDTH + SPARE), sink[1]
         tl.store(target + tl.arange(0, WIDTH)[None, :], part[2], real)
-        tl.store(target + WIDTH, part[0], real)
+        tl.store(target + WIDTH, part[0][:, None], real)
         tl.store(target + WIDTH + 1, part[1], real)
     return whole
 
@@ -80,11 +81,15 @@ def fold_keys(
     queries: tl.tensor,
     position: tl.tensor,
     lowest: tl.tensor,
-    cache: tl.tuple,
+    k: tl.tensor,
+    v: tl.tensor,
+    table: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
     sink: tl.tuple,
+    K_STRIDES: tl.constexpr,
+    V_STRIDES: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -96,7 +101,6 @@ def fold_keys(
     """
     ROWS: tl.constexpr = queries.shape[0]
     COLUMNS: tl.constexpr = queries.shape[1]
-    k, v, table, k_page_stride, k_stride, v_page_stride, v_stride = cache
     place, column = tl.arange(0, BLOCK), tl.arange(0, COLUMNS)[None, :]
     # One running total for each place in the block, so that the loop adds across no threads.
     whole, state = nothing(ROWS, 1, COLUMNS), nothing(ROWS, BLOCK, COLUMNS)
@@ -114,15 +118,15 @@ def fold_keys(
         if COLUMNS != WIDTH:
             inside &= column < WIDTH
 
-        k_rows = k + page * k_page_stride + slot.to(tl.int64) * k_stride
+        k_rows = k + (page * K_STRIDES[0] + slot.to(tl.int64) * K_STRIDES[1])
         keys = tl.load(k_rows[:, None] + column, inside, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if ROWS <= 16 or start + BLOCK - 1 > lowest:
             scores = tl.where(place[None, :] <= position - start, scores, float("-inf"))
-        peak = tl.maximum(state[0], tl.max(scores, axis=1, keep_dims=True))
-        decay, weights = tl.exp2(state[0] - peak), tl.exp2(scores - peak)
+        peak = tl.maximum(state[0], tl.max(scores, axis=1))
+        decay, weights = tl.exp2(state[0] - peak)[:, None], tl.exp2(scores - peak[:, None])
         totals = tl.fma(state[1], decay, weights)
-        v_rows = v + page * v_page_stride + slot.to(tl.int64) * v_stride
+        v_rows = v + (page * V_STRIDES[0] + slot.to(tl.int64) * V_STRIDES[1])
         values = tl.load(v_rows[:, None] + column, inside, 0.0)
         mixed = tl.dot(weights.to(values.dtype), values, state[2] * decay, input_precision="ieee")
         state = peak, totals, mixed

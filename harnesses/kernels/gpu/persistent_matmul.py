@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, await_inputs, ceil_div, starts_early
+from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, ceil_div
 
 # Each with the nanoseconds that it took an H200 for each element of K.
 TILES = {
     Tile(64, 32, 256, 4, 4): 2.0,
     Tile(64, 64, 128, 4, 6): 2.7,
     Tile(64, 128, 128, 4, 4): 3.6,
-    Tile(128, 128, 64, 4, 5): 5.7,
+    Tile(128, 128, 64, 4, 6): 5.7,
     Tile(128, 256, 64, 8, 3): 11.2,
 }
 _FETCH = 0.06  # The nanoseconds for a weight from memory, while every multiprocessor fetches.
@@ -52,13 +52,12 @@ def _persistent_matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    EARLY: tl.constexpr,
+    SEVERAL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     tl.assume(steps > 0)
     # The store counts tiles for itself, which lets the next tile's loads start before it.
     finished = tl.program_id(0) - tl.num_programs(0)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=SEVERAL):
         row, column = _corner(tile, down, across)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(steps):
@@ -83,15 +82,15 @@ def copyable(*matrices: torch.Tensor) -> bool:
 
 def persistent_matmul(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Fill `out` with the bits that `matmul`'s own kernel gives."""
-    tile, early = choose_tile(*out.shape), starts_early(out.device)
+    tile = choose_tile(*out.shape)
     down, across = ceil_div(len(x), tile.rows), ceil_div(len(weight), tile.columns)
     with torch.cuda.device_of(out):
         _persistent_matmul[(min(MULTIPROCESSORS, down * across),)](
             TensorDescriptor.from_tensor(out, [tile.rows, tile.columns]),
             TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-            *(down, across, ceil_div(x.shape[1], tile.depth), *tile[:3], early),
-            launch_pdl=early,
+            *(down, across, ceil_div(x.shape[1], tile.depth), *tile[:3]),
+            down * across > MULTIPROCESSORS,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

@@ -151,7 +151,7 @@ def test_matmul_accumulates_in_float64_for_the_router():
 @pytest.mark.parametrize(
     ("dtype", "experts", "depth", "columns"),
     sized(
-        [(HALF, 4, 70, 41)],
+        [(HALF, 4, 72, 41)],
         [(HALF, 128, 2048, 1536), (HALF, 128, 768, 2048), (torch.float32, 5, 70, 41)],
     ),
     ids=str,
@@ -173,7 +173,7 @@ def test_grouped_matmul_has_the_bits_of_matmul(monkeypatch, dtype, experts, dept
 
 @pytest.mark.parametrize("gated", [True, False])
 def test_fused_experts_have_the_bits_of_their_parts(monkeypatch, gated):
-    rows, experts, width, inner = sized((5, 3, 24, 20), (700, 16, 2048, 776))
+    rows, experts, width, inner = sized((9, 3, 64, 24), (700, 16, 2048, 776))
     x, probs = random(rows, width), torch.rand(rows, 2, device=DEVICE)
     w1, w2 = random(experts, inner * (1 + gated), width) / 9, random(experts, width, inner) / 9
     ids = torch.randint(experts + 4, (rows, 2), device=DEVICE)  # Ours start at 2.
@@ -187,7 +187,7 @@ def test_fused_experts_have_the_bits_of_their_parts(monkeypatch, gated):
             hidden = gpu.squared_relu(hidden, probs[row, slot])
         expected[row, slot] = gpu.matmul(hidden, w2[expert], None, HALF)
     assert 0 < expected.count_nonzero() < expected.numel()
-    for _, tile in grouped_module.TILES[: sized(2, None)]:
+    for _, tile in grouped_module.TILES[:: sized(2, 1)]:
         for module in experts_module, grouped_module:
             monkeypatch.setattr(module, "choose_tile", lambda *_, tile=tile: tile)
         assert_same_bits(gpu.experts(x, ids, probs, w1, w2, 2), expected)
@@ -382,9 +382,9 @@ def test_attention_has_the_same_bits_however_many_programs_share_the_keys(monkey
     keys, values, table = paginate(k, v, lengths, page)
     batch = describe(counts, lengths, first_query=1, block_table=table)
     q.new_empty = lambda *a, **k: torch.Tensor.new_empty(q, *a, **k).fill_(math.nan)
-    launched, launch = [], attention_module.launch_early
+    launched, launch = [], attention_module.launch
     monkeypatch.setattr(
-        attention_module, "launch_early", lambda *a, **k: launched.append(a[1]) or launch(*a, **k)
+        attention_module, "launch", lambda *a, **k: launched.append(a[1]) or launch(*a, **k)
     )
 
     prefill = gpu.attention(q, keys, values, dataclasses.replace(batch, max_queries=99), 0.3)

@@ -59,18 +59,24 @@ def indices(*shape):
     return blank(*shape, dtype=torch.int32)
 
 
-def attend(queries):
+def attend(queries, pages=4):
     batch = AttentionBatch(
         query_offsets=indices(2),
         key_lengths=indices(1),
         max_queries=queries,
-        block_table=indices(1, 4),
+        block_table=indices(1, pages),
     )
     gpu.attention(blank(queries, 32, 128), blank(4, 16, 8, 128), blank(4, 16, 8, 128), batch, 0.1)
 
 
 def multiply(rows, dtype, out_dtype):
     gpu.matmul(blank(rows, 256, dtype=dtype), blank(4096, 256, dtype=dtype), None, out_dtype)
+
+
+def mix():
+    weights = blank(4, 256, 256), blank(4, 256, 128)
+    routes = indices(512, 2), blank(512, 2, dtype=torch.float32)
+    gpu.experts(blank(512, 256), *routes, *weights, 0)
 
 
 def convolve():
@@ -114,7 +120,9 @@ CALLS = {
         "cp.async",
         r"atom\.",
     ),
+    "experts": (mix, r"cp\.async\.bulk\.tensor|_sort_slots", r"atom\.|div\.full"),
     "decode": (lambda: attend(1), "mma.sync", r"div\.full"),
+    "split decode": (lambda: attend(1, pages=64), r"ex2", r"atom\.|div\.full"),
     "prefill": (lambda: attend(64), "wgmma", r"div\.full"),
     "rms_norm": (lambda: gpu.rms_norm(blank(2, 4096), blank(4096), 1e-6), "sqrt.rn", r"fma\."),
     "rope": (
