@@ -56,6 +56,29 @@ def find_sequence(
     return sequence, tile - (tl.load(query_offsets + sequence) * GROUP // BLOCK_M + sequence)
 
 
+@triton.jit
+def _zero_padding(
+    out: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
+    tokens: tl.tensor,
+    tile: tl.tensor,
+    kv_head: tl.tensor,
+    kv_heads: tl.tensor,
+    column: tl.tensor,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    """This tile's share of the tokens outside `before:after`. It saves a launch to clear them."""
+    rows, step = (before + tokens - after) * GROUP, tl.num_programs(0) // kv_heads * BLOCK_M
+    for first in range(tile * BLOCK_M, rows, step):
+        row = first + tl.arange(0, BLOCK_M)[:, None]
+        token = row // GROUP + tl.where(row // GROUP < before, 0, after - before)
+        target = out + ((token.to(tl.int64) * kv_heads + kv_head) * GROUP + row % GROUP) * WIDTH
+        tl.store(target + column, 0.0, (row < rows) & (column < WIDTH))
+
+
 @triton.jit(
     do_not_specialize=["tokens", "sequences", "each", "spans", "kv_heads", "table_stride"],
     do_not_specialize_on_alignment=["query_offsets", "key_lengths", "key_index"],
@@ -104,16 +127,10 @@ def _attention(
     count = tl.load(query_offsets + sequence + 1) - first_query
     column = tl.arange(0, BLOCK_D)[None, :]
     if parts is None:
-        # The tiles share out the zeros of the rows before the first sequence and after the last.
         before, after = tl.load(query_offsets), tl.load(query_offsets + sequences)
-        idle, step = (before + tokens - after) * GROUP, tl.num_programs(0) // kv_heads * BLOCK_M
-        for first in range(tile * BLOCK_M, idle, step):
-            blank = first + tl.arange(0, BLOCK_M)[:, None]
-            owner = blank // GROUP + tl.where(blank // GROUP < before, 0, after - before)
-            target = (
-                out + ((owner.to(tl.int64) * kv_heads + kv_head) * GROUP + blank % GROUP) * WIDTH
-            )
-            tl.store(target + column, 0.0, (blank < idle) & (column < WIDTH))
+        _zero_padding(
+            out, before, after, tokens, tile, kv_head, kv_heads, column, GROUP, WIDTH, BLOCK_M
+        )
 
     first_row = place * BLOCK_M if parts is None else 0
     lowest = length - count + first_row // GROUP
@@ -180,7 +197,7 @@ def _merge_spans(
 ) -> None:
     """One query and head, from the parts that `_attention` stored."""
     token, vector = tl.program_id(0) // heads, tl.program_id(0) + tl.zeros((1, 1), tl.int64)
-    sequence = tl.arange(0, _SEARCH)
+    sequence = tl.arange(0, _SEARCH)  # Enough, as each has at least two of the resident programs.
     first = tl.load(query_offsets + sequence, sequence < sequences, 0)
     last = tl.load(query_offsets + sequence + 1, sequence < sequences, 0) - 1
     length = tl.load(key_lengths + sequence, sequence < sequences, 0)

@@ -97,7 +97,8 @@ def fold_keys(
     """The merged part of keys `begin:end`, where `begin` starts a span and `scale` is in base 2.
 
     A query sees the keys up to its `position`, which is at least `lowest`. With a `sink`, which
-    holds pointers and their mask, each span's part is stored there instead.
+    holds pointers and their mask, each span's part is stored there instead. The strides are those
+    of a page and of a key. As constants they save the registers that prefill lacks.
     """
     ROWS: tl.constexpr = queries.shape[0]
     COLUMNS: tl.constexpr = queries.shape[1]

@@ -79,6 +79,19 @@ def mix():
     gpu.experts(blank(512, 256), *routes, *weights, 0)
 
 
+def attend_backward():
+    q, k = blank(64, 32, 128), blank(64, 8, 128)
+    batch = AttentionBatch(indices(2), indices(1), 64, key_offsets=indices(1))
+    gpu.attention_backward(q, q, k, k, batch, 0.1, q)
+
+
+def other_backward_passes():
+    x, probs = blank(2, 4096), blank(2, dtype=torch.float32)
+    gpu.rms_norm_backward(x, x, x[0], 1e-6)
+    gpu.activation_backward(x, x, x, probs)
+    gpu.log_softmax_backward(probs, x, indices(2))
+
+
 def convolve():
     inputs = blank(2, 6144), blank(6144, 4), blank(6144)
     gpu.causal_conv(*inputs, StateBatch(indices(3), indices(2)), blank(5, 6144, 4))
@@ -124,6 +137,8 @@ CALLS = {
     "decode": (lambda: attend(1), "mma.sync", r"div\.full"),
     "split decode": (lambda: attend(1, pages=64), r"ex2", r"atom\.|div\.full"),
     "prefill": (lambda: attend(64), "wgmma", r"div\.full"),
+    "attention backward": (attend_backward, "wgmma", r"mma\.sync"),
+    "other backward passes": (other_backward_passes, r"\.f32", r"atom\."),
     "rms_norm": (lambda: gpu.rms_norm(blank(2, 4096), blank(4096), 1e-6), "sqrt.rn", r"fma\."),
     "rope": (
         lambda: gpu.rope(blank(2, 4, 128), indices(2), blank(9, 128, dtype=torch.float32)),
@@ -154,6 +169,13 @@ def test_the_matmul_issues_tensor_core_instructions_without_waiting(compiled):
     multiply(4096, torch.bfloat16, torch.bfloat16)
     order = re.findall(r"HGMMA|WARPGROUP.DEPBAR", compiled[0].asm["sass"])
     assert order[:4] == ["HGMMA"] * 4
+
+
+def test_the_deepest_matmul_pipeline_fits_in_shared_memory(compiled):
+    for rows in 512, 1536:  # One tile a program, and three.
+        multiply(rows, torch.bfloat16, torch.bfloat16)
+    assert [it.metadata.num_stages for it in compiled] == [6, 6]
+    assert all(it.metadata.shared <= HOPPER_SHARED_MEMORY for it in compiled)
 
 
 @pytest.mark.parametrize("name", CALLS)
