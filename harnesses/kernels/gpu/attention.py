@@ -23,16 +23,26 @@ class Tile(NamedTuple):
 
 DECODE_TILE = Tile(16, 4, 3)
 PREFILL_TILE = Tile(64, 4, 3)
-WIDE_TILE = Tile(16, 4, 2)  # for float32, or heads wider than 128
+WIDE_TILE = Tile(16, 4, 2)
 RESIDENT = 2 * MULTIPROCESSORS  # programs that run at once
 
 _SEARCH = tl.constexpr(256)
 
 
-def choose_tile(most_rows: int, width: int, itemsize: int) -> Tile:
-    if itemsize == 4 or width > 128:
+def is_wide(q: torch.Tensor) -> bool:
+    """Float32 and heads wider than 128 fit only small tiles."""
+    return q.itemsize == 4 or q.shape[2] > 128
+
+
+def choose_tile(q: torch.Tensor, most_rows: int) -> Tile:
+    if is_wide(q):
         return WIDE_TILE
     return PREFILL_TILE if most_rows > DECODE_TILE.rows else DECODE_TILE
+
+
+def ragged_tiles(rows: int, sequences: int, tile_rows: int) -> int:
+    """How many tiles `find_sequence` shares out."""
+    return rows // tile_rows + sequences
 
 
 @triton.jit
@@ -241,20 +251,21 @@ def attention(
         strides = [(it.stride(0),) * 2 for it in (k, v)]
 
     group, columns = heads // kv_heads, max(16, next_power_of_two(width))
-    tile = choose_tile(batch.max_queries * group, width, q.itemsize)
-    each, ragged = ceil_div(batch.max_queries * group, tile.rows), tokens * group // tile.rows
+    tile = choose_tile(q, batch.max_queries * group)
+    each = ceil_div(batch.max_queries * group, tile.rows)
+    ragged = ragged_tiles(tokens * group, sequences, tile.rows)
     spans = ceil_div(most_keys, SPAN.value)
     workers = min(spans, RESIDENT // (sequences * kv_heads))
     out, parts = q.new_empty(q.shape), None
     if batch.max_queries * group <= DECODE_TILE.rows and workers > 1:
         each = workers
         parts = q.new_empty((tokens * heads, spans, columns + SPARE.value), dtype=torch.float32)
-    elif each * sequences > ragged + sequences:
+    elif each * sequences > ragged:
         each = 0
     layout = batch.query_offsets, batch.key_lengths
     launch(
         _attention,
-        (each * sequences or ragged + sequences) * kv_heads,
+        (each * sequences or ragged) * kv_heads,
         *(out, parts, q, k, v, *layout, key_index, tokens, sequences, each, spans, kv_heads),
         *(key_index.stride(0), float(scale), q.stride(0), q.stride(1), k.stride(-2), v.stride(-2)),
         *(*strides, group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns),

@@ -1,7 +1,7 @@
 """Attention's gradients: one kernel for the queries', then one for the keys' and values'.
 
-Both compute the scores again, so that one program owns each sum and a rerun has the same bits.
-All tensors are contiguous.
+Both compute the scores again, so that one program owns each sum and a rerun has the same bits,
+unless sequences share keys. All tensors are contiguous.
 """
 
 import torch
@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
-from harnesses.kernels.gpu.attention import find_sequence
+from harnesses.kernels.gpu.attention import find_sequence, is_wide, ragged_tiles
 from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.launch import ceil_div, launch
 
 # Rows, keys, warps and stages. A row is a (query, head) pair, as in the forward pass.
 QUERY_TILE = 128, 64, 8, 3
 KEY_TILE = 64, 128, 8, 3
-WIDE_TILE = 16, 16, 4, 2  # for float32, or heads wider than 128
+WIDE_TILE = 16, 16, 4, 2
 
 _LAYOUT = ["query_offsets", "key_lengths", "key_offsets"]
 
@@ -156,14 +156,13 @@ def attention_backward(
         *(batch.query_offsets, batch.key_lengths, batch.key_offsets, sequences, float(scale)),
         *(kv_heads, heads // kv_heads, width),
     )
-    wide = q.itemsize == 4 or width > 128
 
-    rows, keys, warps, stages = WIDE_TILE if wide else QUERY_TILE
-    programs = (tokens * (heads // kv_heads) // rows + sequences) * kv_heads
+    rows, keys, warps, stages = WIDE_TILE if is_wide(q) else QUERY_TILE
+    programs = ragged_tiles(tokens * heads // kv_heads, sequences, rows) * kv_heads
     arguments = *statistics, out, *shared, rows, keys
     launch(_query_gradients, programs, grad_q, *arguments, num_warps=warps, num_stages=stages)
 
-    rows, keys, warps, stages = WIDE_TILE if wide else KEY_TILE
+    rows, keys, warps, stages = WIDE_TILE if is_wide(q) else KEY_TILE
     programs = ceil_div(len(k), sequences * keys) * sequences * kv_heads
     arguments = grad_v, *statistics, *shared, rows, keys
     launch(_key_gradients, programs, grad_k, *arguments, num_warps=warps, num_stages=stages)
