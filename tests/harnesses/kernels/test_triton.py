@@ -151,7 +151,7 @@ def test_matmul_accumulates_in_float64_for_the_router():
 @pytest.mark.parametrize(
     ("dtype", "experts", "depth", "columns"),
     sized(
-        [(HALF, 4, 72, 41)],
+        [(HALF, 4, 70, 41), (HALF, 4, 72, 41)],  # Only the second suits the copy engine.
         [(HALF, 128, 2048, 1536), (HALF, 128, 768, 2048), (torch.float32, 5, 70, 41)],
     ),
     ids=str,
@@ -172,8 +172,9 @@ def test_grouped_matmul_has_the_bits_of_matmul(monkeypatch, dtype, experts, dept
 
 
 @pytest.mark.parametrize("gated", [True, False])
-def test_fused_experts_have_the_bits_of_their_parts(monkeypatch, gated):
-    rows, experts, width, inner = sized((9, 3, 64, 24), (700, 16, 2048, 776))
+@pytest.mark.parametrize(("width", "inner"), sized([(24, 20), (64, 24)], [(2048, 776)]))
+def test_fused_experts_have_the_bits_of_their_parts(monkeypatch, gated, width, inner):
+    rows, experts = sized((9, 3), (700, 16))
     x, probs = random(rows, width), torch.rand(rows, 2, device=DEVICE)
     w1, w2 = random(experts, inner * (1 + gated), width) / 9, random(experts, width, inner) / 9
     ids = torch.randint(experts + 4, (rows, 2), device=DEVICE)  # Ours start at 2.

@@ -171,6 +171,12 @@ def test_the_matmul_issues_tensor_core_instructions_without_waiting(compiled):
     assert order[:4] == ["HGMMA"] * 4
 
 
+def test_decode_merges_spans_only_where_the_table_has_room_for_several(compiled):
+    attend(1)
+    attend(1, pages=64)
+    assert [it.name for it in compiled] == ["_attention", "_attention", "_merge_spans"]
+
+
 def test_the_deepest_matmul_pipeline_fits_in_shared_memory(compiled):
     for rows in 512, 1536:  # One tile a program, and three.
         multiply(rows, torch.bfloat16, torch.bfloat16)
