@@ -20,6 +20,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: flo
     Sequences with no query or no key are skipped, and rows of no sequence are zeros. Memory past a
     sequence's keys may hold anything. A paged cache is never copied, and has no backward pass.
     """
+    check_attention(q, k, v, batch)
+    operands = unit_stride(q), unit_stride(k), unit_stride(v)
+    return differentiable(backend(q).attention, _backward, *operands, batch, scale, keep=q.is_cuda)
+
+
+def check_attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch) -> None:
     paged = batch.block_table is not None
     check("attention: q", q, ("tokens", "heads", "D"))
     leading = ("pages", "page_size") if paged else ("key_tokens",)
@@ -32,8 +38,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: flo
         )
     if paged and (k.stride(-1) != 1 or v.stride(-1) != 1):
         raise ValueError("attention: a paged cache is read in place, so its last stride must be 1.")
-    operands = unit_stride(q), unit_stride(k), unit_stride(v)
-    return differentiable(backend(q).attention, _backward, *operands, batch, scale, keep=q.is_cuda)
 
 
 def _backward(

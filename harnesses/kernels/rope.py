@@ -15,13 +15,17 @@ def rope(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
     (a cos − b sin, b cos + a sin): each product and each sum is rounded to float32, with no fused
     multiply-add, and then once to the dtype.
     """
+    check_rope(x, positions, table)
+    operands = unit_stride(x), unit_stride(positions), unit_stride(table)
+    return differentiable(backend(x).rope, _backward, *operands)
+
+
+def check_rope(x: Tensor, positions: Tensor, table: Tensor) -> None:
     check("rope: x", x, ("rows", "heads", "D"))
     check("rope: positions", positions, x.shape[:1], INDICES, beside=x)
     check("rope: table", table, ("length", x.shape[2]), (torch.float32,), beside=x)
     if x.shape[2] % 2:
         raise ValueError(f"rope: the head size {x.shape[2]} is odd. Use an even one.")
-    operands = unit_stride(x), unit_stride(positions), unit_stride(table)
-    return differentiable(backend(x).rope, _backward, *operands)
 
 
 def rope_table(frequencies: Tensor, length: int, scale: float = 1.0) -> Tensor:

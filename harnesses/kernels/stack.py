@@ -84,7 +84,7 @@ class Kernels:
         for name in OPERATORS:
             setattr(self, name, self._entry(name))
 
-        self._fuses = replacements.keys().isdisjoint(_INSIDE_EXPERTS)
+        self._replaced = frozenset(replacements)
         self._functions = _BUILT_IN | {"experts": self._experts}
         if "linear" in replacements:
             self._functions["grouped_linear"] = partial(unfused_grouped_linear, self.linear)
@@ -105,9 +105,8 @@ class Kernels:
         return lambda *args, **kwargs: self.call(operator, *args, **kwargs)
 
     def _experts(self, *args: Any, **kwargs: Any) -> Tensor:
-        observed = getattr(self.call, "__func__", None) is not Kernels.call
         parts = self.grouped_linear, self.swiglu, self.squared_relu
-        return experts_from(*parts, self._fuses and not observed, *args, **kwargs)
+        return experts_from(*parts, may_fuse(self, *_INSIDE_EXPERTS), *args, **kwargs)
 
     def _unfused_row_parallel_linear(
         self,
@@ -121,3 +120,9 @@ class Kernels:
             return self.linear(x, weight, bias)
         # `linear` rounds to the dtype, so it cannot supply float32 partials.
         return row_parallel_linear(x, weight, bias, slices, gather)
+
+
+def may_fuse(kernels: Kernels, *operators: str) -> bool:
+    """Whether these operators are the built-in ones, and nothing observes their calls."""
+    observed = getattr(kernels.call, "__func__", None) is not Kernels.call
+    return not observed and kernels._replaced.isdisjoint(operators)

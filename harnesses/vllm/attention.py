@@ -32,7 +32,7 @@ class BatchBuilder(AttentionMetadataBuilder):
 
 
 class PagedAttention(AttentionImpl):
-    # With the signature of `kernels.attention`. Installing the kernels sets it.
+    # Takes the output, then the arguments of `kernels.attention`. Installing the kernels sets it.
     attend: Callable[..., torch.Tensor]
 
     def __init__(
@@ -76,7 +76,7 @@ class PagedAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             return output.zero_()
-        return output.copy_(self.attend(query, *self._pages(kv_cache), attn_metadata, self.scale))
+        return self.attend(output, query, *self._pages(kv_cache), attn_metadata, self.scale)
 
     def _pages(self, cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Keys and values [pages, page_size, heads, D], of vLLM's [pages, heads, page_size, 2D]."""

@@ -105,6 +105,14 @@ def module_kind(module: torch.nn.Module) -> str | None:
     return None
 
 
+def normalises_heads(module: torch.nn.Module) -> bool:
+    """Whether it is Qwen3's attention, with a norm on each query and key."""
+    qwen3 = type(module).__name__ in ("Qwen3Attention", "Qwen3MoeAttention")
+    if found := qwen3 and hasattr(module, "q_norm"):
+        require(module, "k_norm", "q_size", "kv_size", "attn", "o_proj")
+    return found
+
+
 def routed_experts(block: Any) -> Any:
     """The owner of a mixture's `w13_weight`, `w2_weight` and `expert_map`."""
     require(block.experts, "routed_experts", "router")

@@ -11,6 +11,8 @@ from vllm.distributed import get_tp_group
 from certify.protocol import UsageError
 from harnesses import mamba
 from harnesses.kernels import Kernels
+from harnesses.kernels.fusions import add_rms_norm, attention_into, rms_norm_rope
+from harnesses.kernels.stack import may_fuse
 from harnesses.models.architecture import rotary_table
 from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
@@ -60,6 +62,8 @@ class Layers:
             # vLLM shares its rotary modules between models, so they are replaced, not changed.
             if hasattr(module, "rotary_emb") and hasattr(module, "qkv_proj"):
                 module.rotary_emb = Rotary(self.kernels, table)
+                if compat.normalises_heads(module):
+                    module.forward = partial(self.self_attention, module, table)
             elif hasattr(module, "rotary_emb"):
                 module.rotary_emb = TransformersRotary(self.kernels, table)
                 let_rotary_be_a_function(module)
@@ -71,7 +75,7 @@ class Layers:
                 f"{module.layer_name} has a sliding window, sinks or another back end, which the "
                 "invariant stack does not cover. Use another model or stack."
             )
-        module.impl.attend = self.kernels.attention
+        module.impl.attend = partial(attention_into, self.kernels)
 
     def linear(self, module: Any, x: Tensor) -> Any:
         return _as_linear_output(module, x, self.kernels.linear(_rows(x), *_parameters(module)))
@@ -88,10 +92,28 @@ class Layers:
         return logits if divisor == 1 else logits / divisor
 
     def rms_norm(self, module: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-        if residual is not None:
-            x = x + residual  # Rounded before the norm, as in an engine that does not fuse them.
-        y = self.kernels.rms_norm(_rows(x), module.weight, module.variance_epsilon).view(x.shape)
-        return y if residual is None else (y, x)
+        norm = module.weight, module.variance_epsilon
+        if residual is None:
+            return self.kernels.rms_norm(_rows(x), *norm).view(x.shape)
+        y, total = add_rms_norm(self.kernels, _rows(x), _rows(residual), *norm)
+        return y.view(x.shape), total.view(x.shape)
+
+    def self_attention(
+        self, module: Any, table: Tensor, positions: Tensor, hidden_states: Tensor
+    ) -> Tensor:
+        """Qwen3's, in which each head's norm and rotation share a launch."""
+        if not may_fuse(self.kernels, "rms_norm", "rope"):  # A tracer watches the norms' modules.
+            return type(module).forward(module, positions, hidden_states)
+
+        def prepared(x: Tensor, norm: Any) -> Tensor:
+            heads = x.unflatten(1, (-1, table.shape[1]))
+            arguments = heads, norm.weight, norm.variance_epsilon, positions, table
+            return rms_norm_rope(self.kernels, *arguments).flatten(1)
+
+        sizes = module.q_size, module.kv_size, module.kv_size
+        q, k, v = module.qkv_proj(hidden_states)[0].split(sizes, -1)
+        attended = module.attn(prepared(q, module.q_norm), prepared(k, module.k_norm), v)
+        return module.o_proj(attended)[0]
 
     def swiglu(self, module: Any, x: Tensor) -> Tensor:
         return self.kernels.swiglu(*_rows(x).chunk(2, -1)).unflatten(0, x.shape[:-1])

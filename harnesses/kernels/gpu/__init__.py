@@ -25,12 +25,13 @@ from harnesses.kernels.gpu.log_softmax import log_softmax_at, log_softmax_backwa
 from harnesses.kernels.gpu.mamba_scan import mamba_scan
 from harnesses.kernels.gpu.matmul import matmul
 from harnesses.kernels.gpu.mxfp8 import dequantise, quantise, round_to_mxfp8
-from harnesses.kernels.gpu.rms_norm import rms_norm, rms_norm_backward
+from harnesses.kernels.gpu.rms_norm import add_rms_norm, rms_norm, rms_norm_backward
 from harnesses.kernels.gpu.rope import rope
 from harnesses.kernels.gpu.top_experts import top_experts, top_sigmoids
 
 __all__ = [
     "activation_backward",
+    "add_rms_norm",
     "attention",
     "attention_backward",
     "causal_conv",

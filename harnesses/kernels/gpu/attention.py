@@ -225,7 +225,12 @@ def _merge_spans(
 
 
 def attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: AttentionBatch, scale: float
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    batch: AttentionBatch,
+    scale: float,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention whose result for a query and head depends on them and on their keys alone.
 
@@ -233,15 +238,16 @@ def attention(
     float32. The weights are rounded to the inputs' dtype for their product with the values. Their
     own sum is kept for each place in the block, and added over a fixed tree at the span's end.
     Spans are merged from first to last, whether one program folded them or many. The quotient is
-    rounded once. Rows of no sequence are zeros.
+    rounded once. Rows of no sequence are zeros. An `out` must be contiguous.
 
     Memory past a sequence's keys is never read. A value within them that is not finite can reach
     the earlier queries of its own tile, as 0 × inf.
     """
     tokens, heads, width = q.shape
     sequences, kv_heads = batch.key_lengths.shape[0], k.shape[-2]
+    out, parts = q.new_empty(q.shape) if out is None else out, None
     if not sequences or not batch.max_queries:
-        return q.new_zeros(q.shape)
+        return out.zero_()
     if batch.block_table is not None:
         key_index, page = batch.block_table.contiguous(), k.shape[1]
         most_keys, strides = key_index.shape[1] * page, [it.stride()[:2] for it in (k, v)]
@@ -256,7 +262,6 @@ def attention(
     ragged = ragged_tiles(tokens * group, sequences, tile.rows)
     spans = ceil_div(most_keys, SPAN.value)
     workers = min(spans, RESIDENT // (sequences * kv_heads))
-    out, parts = q.new_empty(q.shape), None
     if batch.max_queries * group <= DECODE_TILE.rows and workers > 1:
         each = workers
         parts = q.new_empty((tokens * heads, spans, columns + SPARE.value), dtype=torch.float32)

@@ -8,11 +8,20 @@ from harnesses.kernels.gpu.launch import MULTIPROCESSORS, ceil_div, launch, next
 from harnesses.kernels.gpu.tree import tree_sum
 
 
+@triton.jit
+def inverse_rms(values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Of float32 rows, which are zeros past `WIDTH`."""
+    mean = tl.div_rn(tree_sum(values * values), WIDTH * 1.0)
+    return tl.div_rn(1.0, tl.sqrt_rn(mean + eps))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    residual: tl.tensor,
+    total: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
     eps: tl.tensor,
@@ -25,9 +34,12 @@ def _rms_norm(
     inside = (row < rows) & (column < WIDTH)
     values = tl.load(x + row * stride + column, inside, 0.0).to(tl.float32)
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    mean = tl.div_rn(tree_sum(values * values), WIDTH * 1.0)
-    inverse = tl.div_rn(1.0, tl.sqrt_rn(mean + eps))
-    tl.store(out + row * WIDTH + column, values * inverse * gain, inside)
+    if residual is not None:
+        values += tl.load(residual + row * WIDTH + column, inside, 0.0).to(tl.float32)
+        values = values.to(total.dtype.element_ty)
+        tl.store(total + row * WIDTH + column, values, inside)
+        values = values.to(tl.float32)
+    tl.store(out + row * WIDTH + column, values * inverse_rms(values, eps, WIDTH) * gain, inside)
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -36,6 +48,24 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     Squares are summed in float32 over a fixed tree. The normalised value is multiplied by the
     weight in float32 and rounded once.
     """
+    return _normalise(x, weight, eps, None, None)
+
+
+def add_rms_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`rms_norm` of `x + residual`, and that sum, which is rounded before the norm."""
+    total = x.new_empty(x.shape)
+    return _normalise(x, weight, eps, residual.contiguous(), total), total
+
+
+def _normalise(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: torch.Tensor | None,
+    total: torch.Tensor | None,
+) -> torch.Tensor:
     rows, width = x.shape
     out = x.new_empty((rows, width))
     block = next_power_of_two(width)
@@ -43,7 +73,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     launch(
         _rms_norm,
         ceil_div(rows, block_rows),
-        *(out, x, weight, rows, x.stride(0), float(eps), width, block_rows, block),
+        *(out, x, weight, residual, total, rows, x.stride(0), float(eps), width, block_rows, block),
         num_warps=4 if block <= 4096 else 8,
     )
     return out

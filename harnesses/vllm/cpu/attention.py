@@ -8,9 +8,12 @@ from harnesses.kernels import AttentionBatch
 from harnesses.vllm.attention import InvariantBackend, PagedAttention
 
 
-def torch_attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+def torch_attention(
+    output: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float
+) -> Tensor:
     assert batch.block_table is not None
-    output, offsets = torch.zeros_like(q), batch.query_offsets.tolist()
+    output.zero_()
+    offsets = batch.query_offsets.tolist()
     for index, length in enumerate(batch.key_lengths.tolist()):
         rows = slice(offsets[index], offsets[index + 1])
         pages = batch.block_table[index, : -(-length // k.shape[1])]

@@ -230,6 +230,31 @@ def test_rope_rounds_each_product(dtype, width):
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("width", sized([70], [128, 2048, 4096, 4098]))
+def test_a_fused_norm_has_the_bits_of_its_parts(dtype, width):
+    rows, weight = sized(7, 1000), random(width, dtype=dtype)
+    x, residual = (random(rows, width, dtype=dtype) for _ in range(2))
+    for layout in torch.clone, misaligned:
+        y, total = gpu.add_rms_norm(layout(x), layout(residual), weight, 1e-3)
+        assert_same_bits(total, x + residual)
+        assert_same_bits(y, gpu.rms_norm(x + residual, weight, 1e-3))
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("width", sized([16, 24], [64, 96, 128]))
+def test_a_fused_rope_has_the_bits_of_its_parts(dtype, width):
+    rows, weight = sized(7, 3000), random(width, dtype=dtype)
+    x = random(rows, 7, width, dtype=dtype)[:, 1:6]  # As queries lie beside their keys.
+    table = random(50, width, dtype=torch.float32)
+    positions = torch.randint(50, (rows,), device=DEVICE)
+    whole = assert_rows_independent(
+        lambda x, at: gpu.rope(x, at, table, weight, 1e-3), x, positions
+    )
+    normalised = gpu.rms_norm(x.flatten(0, 1), weight, 1e-3).view(x.shape)
+    assert_same_bits(whole, gpu.rope(normalised, positions, table))
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
 def test_activations(dtype):
     gate, up = (3 * random(9, sized(600, 1536), dtype=dtype)).chunk(2, -1)
     probs = torch.rand(9, device=DEVICE)

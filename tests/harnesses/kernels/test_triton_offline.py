@@ -92,6 +92,11 @@ def other_backward_passes():
     gpu.log_softmax_backward(probs, x, indices(2))
 
 
+def fuse_norms():
+    gpu.add_rms_norm(blank(2, 4096), blank(2, 4096), blank(4096), 1e-6)
+    gpu.rope(blank(2, 4, 128), indices(2), blank(9, 128, dtype=torch.float32), blank(128), 1e-6)
+
+
 def convolve():
     inputs = blank(2, 6144), blank(6144, 4), blank(6144)
     gpu.causal_conv(*inputs, StateBatch(indices(3), indices(2)), blank(5, 6144, 4))
@@ -145,6 +150,7 @@ CALLS = {
         "mul.rn.f32",
         r"fma\.",
     ),
+    "fused norms": (fuse_norms, "sqrt.rn", r"fma\.|div\.full"),
     "swiglu": (lambda: gpu.swiglu(blank(2, 768), blank(2, 768), None), "div.rn", r"div\.full"),
     "top_experts": (
         lambda: gpu.top_experts(blank(2, 128, dtype=torch.float64), 8, True, None),
