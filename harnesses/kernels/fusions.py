@@ -31,8 +31,8 @@ def add_rms_norm(
 def rms_norm_rope(
     kernels: Kernels, x: Tensor, weight: Tensor, eps: float, positions: Tensor, table: Tensor
 ) -> Tensor:
-    """`rms_norm` of each head of `x[rows, heads, D]`, then `rope`."""
-    if not _fuses(kernels, x, "rms_norm", "rope"):
+    """`rms_norm` of each head of `x[rows, heads, D]`, then `rope`. Fused if D is a power of two."""
+    if not (_fuses(kernels, x, "rms_norm", "rope") and x.shape[-1].bit_count() == 1):
         normalised = kernels.rms_norm(x.flatten(0, 1), weight, eps)
         return kernels.rope(normalised.view(x.shape), positions, table)
     check_rope(x, positions, table)

@@ -9,10 +9,8 @@ from harnesses.kernels.gpu.tree import tree_sum
 
 
 @triton.jit
-def inverse_rms(values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Of float32 rows, which are zeros past `WIDTH`."""
-    mean = tl.div_rn(tree_sum(values * values), WIDTH * 1.0)
-    return tl.div_rn(1.0, tl.sqrt_rn(mean + eps))
+def inverse_rms(sum_of_squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(sum_of_squares, WIDTH * 1.0) + eps))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -39,7 +37,8 @@ def _rms_norm(
         values = values.to(total.dtype.element_ty)
         tl.store(total + row * WIDTH + column, values, inside)
         values = values.to(tl.float32)
-    tl.store(out + row * WIDTH + column, values * inverse_rms(values, eps, WIDTH) * gain, inside)
+    inverse = inverse_rms(tree_sum(values * values), eps, WIDTH)
+    tl.store(out + row * WIDTH + column, values * inverse * gain, inside)
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.rms_norm import inverse_rms
+from harnesses.kernels.gpu.tree import tree_sum
 
 
 @triton.jit(
@@ -42,16 +43,16 @@ def _rope(
     if REVERSE:
         sin = -sin
 
-    source = x + row * row_stride + head * head_stride
-    low = tl.load(source + column, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF + column, inside, 0.0).to(tl.float32)
+    source = x + row * row_stride + head * head_stride + column
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if weight is not None:
-        place = tl.arange(0, 2 * BLOCK)[None, :]
-        whole = tl.load(source + place, (vector < vectors) & (place < 2 * HALF), 0.0)
-        inverse = inverse_rms(whole.to(tl.float32), eps, 2 * HALF)
-        low = low * inverse * tl.load(weight + column, column < HALF, 0.0).to(tl.float32)
-        high = high * inverse * tl.load(weight + HALF + column, column < HALF, 0.0).to(tl.float32)
-        low, high = low.to(whole.dtype).to(tl.float32), high.to(whole.dtype).to(tl.float32)
+        tl.static_assert(HALF == BLOCK)  # Only then are the halves the two branches of the tree.
+        inverse = inverse_rms(tree_sum(low * low) + tree_sum(high * high), eps, 2 * HALF)
+        low = low * inverse * tl.load(weight + column).to(tl.float32)
+        high = high * inverse * tl.load(weight + HALF + column).to(tl.float32)
+        dtype: tl.constexpr = out.dtype.element_ty
+        low, high = low.to(dtype).to(tl.float32), high.to(dtype).to(tl.float32)
     target = out + vector * (2 * HALF) + column
     tl.store(target, low * cos - high * sin, inside)
     tl.store(target + HALF, high * cos + low * sin, inside)
@@ -70,7 +71,7 @@ def rope(
     Both products are rounded to float32, then their sum, then the result to the input's dtype.
     A position outside the table gives NaN: refusing it would need the host.
 
-    With a `weight`, each head first goes through `rms_norm`, and is rounded as that would.
+    With a `weight`, each head first goes through `rms_norm`. D must then be a power of two.
     """
     rows, heads, width = x.shape
     out = x.new_empty(x.shape)

@@ -21,9 +21,9 @@ def generating():
 @pytest.fixture
 def cases(randn, device):
     """Each fusion's call, what its parts give in turn, and their names."""
-    x, residual, gain = randn(5, 48), randn(5, 48), randn(48)
-    q, k, v = randn(5, 8, 48).split([4, 2, 2], 1)
-    where = int32([3, 0, 1, 8, 2], device), randn(9, 48, dtype=torch.float32)
+    x, residual, gain = randn(5, 64), randn(5, 64), randn(64)
+    q, k, v = randn(5, 8, 64).split([4, 2, 2], 1)
+    where = int32([3, 0, 1, 8, 2], device), randn(9, 64, dtype=torch.float32)
     offsets = int32([0, 4], device)  # The last row is padding.
     batch = AttentionBatch(offsets, offsets.diff(), 4, key_offsets=offsets)
 
@@ -76,3 +76,10 @@ def test_a_replaced_or_observed_part_runs_on_its_own(cases, name):
 def test_a_residual_of_another_shape_is_refused(randn):
     with pytest.raises(ValueError, match=r"residual has shape \[1, 8\]"):
         fusions.add_rms_norm(Kernels(), randn(2, 8), randn(1, 8), randn(8), 1e-3)
+
+
+def test_a_head_that_is_no_power_of_two_keeps_its_bits(randn, device):
+    x, gain = randn(2, 3, 48), randn(48)
+    where = int32([3, 0], device), randn(4, 48, dtype=torch.float32)
+    expected = kernels.rope(kernels.rms_norm(x.flatten(0, 1), gain, 1e-3).view(x.shape), *where)
+    assert_same_bits(fusions.rms_norm_rope(Kernels(), x, gain, 1e-3, *where), expected)

@@ -241,7 +241,7 @@ def test_a_fused_norm_has_the_bits_of_its_parts(dtype, width):
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
-@pytest.mark.parametrize("width", sized([16, 24], [64, 96, 128]))
+@pytest.mark.parametrize("width", sized([16], [16, 128, 256]))
 def test_a_fused_rope_has_the_bits_of_its_parts(dtype, width):
     rows, weight = sized(7, 3000), random(width, dtype=dtype)
     x = random(rows, 7, width, dtype=dtype)[:, 1:6]  # As queries lie beside their keys.

@@ -177,6 +177,12 @@ def test_the_matmul_issues_tensor_core_instructions_without_waiting(compiled):
     assert order[:4] == ["HGMMA"] * 4
 
 
+def test_the_fused_norms_stay_in_registers(compiled):
+    """In some layouts every thread repeats a whole tree sum, which spills and is very slow."""
+    fuse_norms()
+    assert [re.findall(r"\b(?:LDL|STL)\b", it.asm["sass"]) for it in compiled] == [[], []]
+
+
 def test_decode_merges_spans_only_where_the_table_has_room_for_several(compiled):
     attend(1)
     attend(1, pages=64)
