@@ -5,18 +5,25 @@ then by ("result", value), ("refused", message) or ("crashed", message).
 """
 
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import Any
 
 from certify.errors import UsageError
 from certify.report.provenance import editable_installs
+
+# The least time between signs of life. Loading gives one for each of thousands of tensors.
+HEARTBEAT_SECONDS = 0.02
 
 
 def find(group: str, name: str) -> Any:
@@ -31,10 +38,22 @@ def find(group: str, name: str) -> Any:
         raise UsageError(f"The engine {name} does not load in {sys.executable}: {error}") from None
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """An engine's modules stay for good, and each search of them for garbage takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class Server:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.targets: dict[str, Any] = {}
+        self._next_heartbeat = 0.0
 
     def answer(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
         if method == "open":
@@ -48,13 +67,18 @@ class Server:
         return getattr(self.targets[name], method)(*arguments)
 
     def progress(self, tokens: int) -> None:
-        self.connection.send(("progress", tokens))
+        now = time.monotonic()
+        if tokens or now >= self._next_heartbeat:
+            self._next_heartbeat = now + HEARTBEAT_SECONDS
+            self.connection.send(("progress", tokens))
 
     def serve(self) -> None:
         while True:
             request = self.connection.recv()
             try:
-                self.connection.send(("result", self.answer(*request)))
+                with _importing() if request[1] == "open" else nullcontext():
+                    result = self.answer(*request)
+                self.connection.send(("result", result))
             except UsageError as error:
                 self.connection.send(("refused", str(error)))
             except Exception as error:
