@@ -54,13 +54,13 @@ class Recorder:
     def outcome(self, completions: list[Any]) -> Outcome:
         if not self._choices:
             return Outcome(completions, self.activity)
-        top_k = self._choices[0][2].shape[1]
-        table = np.full((self._offsets[-1] + 1, self.layers, top_k), -1, np.int16)
+        chosen = np.sort(torch.cat([ids for _, _, ids in self._choices]).cpu().numpy())
+        table = np.full((self._offsets[-1] + 1, self.layers, chosen.shape[1]), -1, np.int16)
         places: dict[int, NDArray[np.int64]] = {}  # The layers of one pass share their keys.
         for layer, keys, ids in self._choices:
             if id(keys) not in places:
                 places[id(keys)] = self._places(keys)
-            table[places[id(keys)], layer] = np.sort(ids.cpu().numpy())
+            table[places[id(keys)], layer], chosen = chosen[: len(ids)], chosen[len(ids) :]
         return Outcome(completions, self.activity, np.split(table, self._offsets[1:])[:-1])
 
     def _places(self, keys: RowKeys) -> NDArray[np.int64]:

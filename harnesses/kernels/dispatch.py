@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from functools import cache
 from types import ModuleType
 from typing import overload
 
@@ -18,8 +19,13 @@ def backend(x: Tensor) -> ModuleType:
     if x.is_cpu:
         return cpu
     if x.is_cuda:
-        return importlib.import_module("harnesses.kernels.gpu")  # It imports Triton.
+        return _gpu()
     raise ValueError(f"The kernels have no back end for {x.device}. Use cpu or cuda.")
+
+
+@cache
+def _gpu() -> ModuleType:
+    return importlib.import_module("harnesses.kernels.gpu")  # It imports Triton.
 
 
 def check(

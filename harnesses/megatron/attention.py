@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harnesses.kernels import AttentionBatch, Kernels
 from harnesses.megatron.compat import layers, require
+from harnesses.megatron.reuse import reused
 
 
 def use_attention(module: Any, kernels: Kernels) -> None:
@@ -34,10 +35,8 @@ def self_attention(
     if context is not None:
         positions = context.current_input_and_position_ids()[1][0]
     else:
-        positions = torch.arange(length * batch, device=q.device) // batch
-        if packed_seq_params is not None:
-            offsets = packed_offsets(packed_seq_params)
-            positions -= offsets[torch.searchsorted(offsets, positions, right=True) - 1]
+        packed = None if packed_seq_params is None else packed_offsets(packed_seq_params)
+        positions = _positions(length, batch, packed, q.device)
     if table is not None:
         q, k = (kernels.rope(it.flatten(0, 1), positions, table).view(it.shape) for it in (q, k))
     if context is None:
@@ -62,13 +61,11 @@ def _uncached(
 ) -> Tensor:
     scale = module.get_softmax_scale(q)
     if packed_seq_params is not None:
-        offsets = packed_offsets(packed_seq_params)
-        batch = AttentionBatch(offsets, offsets.diff(), len(q), key_offsets=offsets)
+        batch = _sequences(packed_offsets(packed_seq_params), len(q))
         rows = (it.flatten(0, -3) for it in (q, k, v))
         return kernels.attention(*rows, batch, scale).view(len(q), 1, -1)
     length, sequences = q.shape[:2]
-    offsets = torch.arange(sequences + 1, dtype=torch.int32, device=q.device) * length
-    batch = AttentionBatch(offsets, offsets.diff(), length, key_offsets=offsets)
+    batch = _sequences(_even_offsets(sequences, length, q.device), length)
     rows = (it.transpose(0, 1).flatten(0, 1) for it in (q, k, v))
     output = kernels.attention(*rows, batch, scale)
     return output.view(sequences, length, -1).transpose(0, 1).contiguous()
@@ -97,3 +94,21 @@ def packed_offsets(packing: Any) -> Tensor:
     """Padding after a sequence counts as more of it: causal attention keeps it harmless."""
     padded = packing.cu_seqlens_q_padded
     return (packing.cu_seqlens_q if padded is None else padded).int()
+
+
+@reused
+def _positions(length: int, batch: int, packed: Tensor | None, device: torch.device) -> Tensor:
+    positions = torch.arange(length * batch, device=device) // batch
+    if packed is not None:
+        positions -= packed[torch.searchsorted(packed, positions, right=True) - 1]
+    return positions
+
+
+@reused
+def _even_offsets(sequences: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(sequences + 1, dtype=torch.int32, device=device) * length
+
+
+@reused
+def _sequences(offsets: Tensor, longest: int) -> AttentionBatch:
+    return AttentionBatch(offsets, offsets.diff(), longest, key_offsets=offsets)

@@ -17,6 +17,7 @@ from harnesses.kernels.gradients import differentiable
 from harnesses.megatron.compat.layers import expert_weights
 from harnesses.megatron.groups import gatherer
 from harnesses.megatron.precision import with_precision
+from harnesses.megatron.reuse import kept
 
 LINEARS = ("linear_fc1", "linear_fc2")
 
@@ -73,12 +74,21 @@ class Mixture:
         return first.view(*ids.shape, -1)
 
     def _compute(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
-        weights = [stacked(expert_weights(layer.experts, linear)) for linear in LINEARS]
+        weights = [_operand(layer.experts, linear) for linear in LINEARS]
         activation = "swiglu" if layer.config.gated_linear_unit else "squared_relu"
         arguments: list[Any] = [x, ids, probs, *weights, activation, layer.local_expert_indices[0]]
         if self.slices > 1:
             arguments += [self.slices // self.groups.expt_tp.size(), gatherer(self.groups.expt_tp)]
         return self.kernels.experts(*arguments)
+
+
+def _operand(experts: Any, linear: str) -> Tensor:
+    if (stack := kept().get((experts, linear))) is None:
+        weights = expert_weights(experts, linear)
+        stack = stacked(weights)
+        if stack.data_ptr() == weights[0].data_ptr():  # Keeping copies would double the model.
+            kept()[experts, linear] = stack
+    return stack
 
 
 def pack(experts: Any) -> None:

@@ -35,6 +35,7 @@ from harnesses.megatron.hybrid import state_config
 from harnesses.megatron.invariant import install
 from harnesses.megatron.passes import Passes
 from harnesses.megatron.placement import colocate
+from harnesses.megatron.reuse import reusing
 from harnesses.megatron.routing import Routers
 from harnesses.megatron.scoring import Scoring
 from harnesses.megatron.settings import resolve
@@ -163,7 +164,7 @@ class MegatronHarness(TorchHarness):
         return engine.start(self.network, config, self.invariant, watch)
 
     def score(self, job: Job) -> Outcome:
-        with self._running(job) as passes, ExitStack() as stack:
+        with self._running(job) as passes, reusing(), ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(job.schedule.gradients))
             # No backward pass follows, so the autograd graph need keep no activations.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, _forget))
@@ -214,7 +215,9 @@ class MegatronHarness(TorchHarness):
                 self._engine.reset()
 
     def _scoring(self, passes: Passes) -> Scoring:
-        self.network.train()
+        # That walks every expert's modules. Colocated generation changes the modes of some.
+        if not self.network.training or self.setup.config.placement == "colocated":
+            self.network.train()
         return Scoring(self.network, passes, self._alignment, self.device)
 
     @property
