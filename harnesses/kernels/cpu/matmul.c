@@ -5,7 +5,12 @@
  */
 #include "kernels.h"
 
-#define TILE_ROWS 3 /* 3 x 4 accumulators and their operands fill AVX2's 16 registers */
+/* A tile's accumulators and operands fill the registers: AVX-512 has 32, and AVX2 has 16. */
+#ifdef __AVX512VL__
+#define TILE_ROWS 6
+#else
+#define TILE_ROWS 3
+#endif
 #define TILE_COLUMNS 4
 #define STEP (2 * LANES)
 #define STRIP 64           /* columns that are rounded and stored together */
@@ -103,9 +108,10 @@ INLINE void strip(float *out, const Product *p, const f32x8 *packed, int64_t row
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             float *to = out + row * STRIP + column - first;
             const f32x8 *x = packed + row * vectors;
-            if (rows - row == 1) tile(to, x, weights, tails, ahead, depth, 1, dtype);
-            else if (rows - row == 2) tile(to, x, weights, tails, ahead, depth, 2, dtype);
-            else tile(to, x, weights, tails, ahead, depth, 3, dtype);
+            /* Unrolled, so that each height is a constant to its own copy of the tile. */
+            UNROLL for (int height = 1; height <= TILE_ROWS; height++)
+                if (height == min(rows - row, TILE_ROWS))
+                    tile(to, x, weights, tails, ahead, depth, height, dtype);
         }
     }
 }
