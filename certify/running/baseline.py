@@ -1,7 +1,6 @@
 """The reference worker's part of a run: tokenising, and the yardsticks of the accuracy check."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,25 +40,26 @@ def tokenise(
     return Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
 
 
-@dataclass(frozen=True)
 class Yardstick:
     """Stock Transformers' results for a job, in float32 and at the run's precision."""
 
-    job: Job
-    exact: list[Completion]
-    stock: list[Completion]
+    def __init__(self, reference: Side, config: Config, job: Job) -> None:
+        """Set the reference to work, without waiting for it."""
+        self.reference, self.job, self.dtype = reference, job, config.precision.dtype
+        self.results: dict[str, list[Completion]] = {}
+        self.pending = list(dict.fromkeys(["fp32", self.dtype]))
+        for dtype in self.pending:
+            reference.send("score", job, dtype)
 
-    @classmethod
-    def make(cls, reference: Side, config: Config, job: Job) -> "Yardstick":
-        exact = reference.ask("score", job, "fp32")
-        dtype = config.precision.dtype
-        return cls(job, exact, exact if dtype == "fp32" else reference.ask("score", job, dtype))
+    def collect(self) -> None:
+        while self.pending:
+            self.results[self.pending.pop(0)] = self.reference.gather()[0]
 
     def measure(self, scorer: Side) -> list[Accuracy]:
         scored = scorer.run("score", self.job).completions
 
         def columns(name: str) -> list[NDArray[np.float32]]:
-            runs = scored, self.stock, self.exact
+            runs = scored, self.results[self.dtype], self.results["fp32"]
             return [np.concatenate([getattr(part, name) for part in run]) for run in runs]
 
         checks = [assess("raw", *columns("logprobs"))]

@@ -45,10 +45,14 @@ class Pipeline:
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
         self.sides.together |= steps > 0
+        # On a GPU, an engine sizes its cache by the free memory, so the reference must be gone.
+        overlap = self.config.accuracy and self.sides.open["reference"].ask("on_cpu")
         yardstick = self._yardstick(workload) if self.config.accuracy else None
-        self.sides.stop("reference")
+        if not overlap:
+            self._finish_reference(yardstick)
 
         self._try(plan.scenarios)
+        self._finish_reference(yardstick)
         self._check(yardstick)
         try:
             if steps:
@@ -88,8 +92,13 @@ class Pipeline:
         synthetic = self.config.model.weights == "synthetic"
         passage = None if synthetic else reference.ask("encode_text", PASSAGE)
         job = accuracy_job(workload, passage, thorough=self.config.suite != "quick")
-        with self.display.stage("computing the reference", 2 * job.tokens):
-            return Yardstick.make(reference, self.config, job)
+        return Yardstick(reference, self.config, job)
+
+    def _finish_reference(self, yardstick: Yardstick | None) -> None:
+        if yardstick is not None and yardstick.pending:
+            with self.display.stage("computing the reference", 2 * yardstick.job.tokens):
+                yardstick.collect()
+        self.sides.stop("reference")
 
     def _try(self, scenarios: Sequence[Scenario]) -> None:
         """Generate every scenario, and then score every one, so that the sides can take turns."""

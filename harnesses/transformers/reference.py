@@ -33,6 +33,9 @@ class Reference:
         self.architecture = read_architecture(model)
         self.tokenizer = _load_tokenizer(model)
 
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
     def limits(self) -> tuple[int, int, int]:
         """The size of the vocabulary, the longest sequence, and the number of experts."""
         config = self.architecture
