@@ -6,13 +6,15 @@ import math
 import pytest
 import torch
 
-from tests.harnesses.kernels.test_triton import (  # noqa: F401
+pytest.importorskip("triton")
+
+from harnesses.kernels import gpu
+from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
     assert_right,
     assert_same_bits,
     describe,
-    gpu,
     integers,
     interpreter_like_hardware,
     misaligned,

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 from harnesses.kernels import cpu, gpu
 from tests.harnesses.kernels import checks, recurrent
 from tests.harnesses.kernels.recurrent import packed
-from tests.harnesses.kernels.test_triton import (  # noqa: F401
+from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
     INTERPRETED,

@@ -10,7 +10,7 @@ from harnesses.kernels.mxfp8 import Mxfp8Tensor, round_to_mxfp8
 from harnesses.kernels.mxfp8_linear import Mxfp8Weight
 from tests.harnesses.kernels.checks import assert_same_bits
 from tests.harnesses.kernels.mxfp8_values import every_bf16, spread, stored
-from tests.harnesses.kernels.test_triton import DEVICE, pytestmark, sized  # noqa: F401
+from tests.harnesses.kernels.triton_setup import DEVICE, pytestmark, sized  # noqa: F401
 
 
 def same_bytes(first, second):
