@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
+from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
 from harnesses.kernels.mxfp8_linear import mxfp8_of, with_mxfp8
 from harnesses.kernels.row_parallel_linear import Gather
@@ -78,8 +79,9 @@ def experts_from(
     bounds = torch.arange(count + 1, dtype=owners.dtype, device=x.device)
     offsets = torch.searchsorted(owners, bounds, out_int32=True)
     sorted_probs = probs.flatten().index_select(0, order)
+    sorted_rows = differentiable(_spread, _spread_backward, x, order, ids.shape[1])
 
-    hidden = grouped_linear(x.index_select(0, order // ids.shape[1]), w1, offsets)
+    hidden = grouped_linear(sorted_rows, w1, offsets)
     if gated:
         hidden = swiglu(hidden[:, :inner], hidden[:, inner:], sorted_probs)
     else:
@@ -89,6 +91,16 @@ def experts_from(
     else:
         outputs = with_mxfp8(row_parallel_grouped_linear)(hidden, w2, offsets, slices, gather)
     return torch.empty_like(outputs).index_copy_(0, order, outputs).view(*ids.shape, width)
+
+
+def _spread(x: Tensor, order: Tensor, k: int) -> Tensor:
+    return x.index_select(0, order // k)
+
+
+def _spread_backward(grad: Tensor, x: Tensor, order: Tensor, k: int) -> list[Tensor]:
+    """`index_select`'s own adds a row's k gradients with atomics on a GPU, so reruns differ."""
+    slots = torch.empty_like(grad).index_copy_(0, order, grad)
+    return [slots.view(len(x), k, x.shape[1]).sum(1)]
 
 
 def _fusable(x: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> bool:

@@ -54,6 +54,17 @@ def test_matches_float64(inputs, activation):
     )
 
 
+def test_a_rerun_gives_the_same_gradients(randn):
+    probs, ids = randn(64, 16, dtype=torch.float32).softmax(-1).topk(8)
+    leaves = randn(64, 128), probs, randn(16, 64, 128, scale=0.1), randn(16, 128, 32, scale=0.1)
+    x, *rest = (it.requires_grad_() for it in leaves)
+    grad = randn(64, 8, 128)
+    first, *reruns = (torch.autograd.grad(experts(x, ids, *rest), leaves, grad) for _ in range(5))
+    for rerun in reruns:
+        for found, expected in zip(rerun, first, strict=True):
+            checks.assert_same_bits(found, expected)
+
+
 @pytest.mark.parametrize("first", [0, 2, 4])
 def test_a_rank_fills_only_its_own_slots(inputs, activation, first):
     x, ids, probs, w1, w2 = inputs
