@@ -2,7 +2,6 @@
 
 import json
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -30,8 +29,7 @@ def native_dense(tmp_path, monkeypatch):
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     # A dense model as wide as Qwen3-30B-A3B. cuBLAS splits K=4096 there, and not K=2048.
     widths = {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4}
-    monkeypatch.chdir(tmp_path)  # The report names the model by its path.
-    (model := Path("dense-2048")).mkdir()
+    (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text(json.dumps(PRESETS["qwen3-8b"] | widths))
     return [
         *(f"model.name={model}", "model.weights=synthetic", "model.layers=4"),
