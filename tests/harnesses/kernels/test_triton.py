@@ -6,10 +6,10 @@ import torch
 pytest.importorskip("triton")
 
 from harnesses.kernels import gpu
+from tests.harnesses.kernels.checks import assert_same_bits
 from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
-    assert_same_bits,
     describe,
     integers,
     random,

@@ -9,11 +9,11 @@ import torch
 pytest.importorskip("triton")
 
 from harnesses.kernels import gpu
+from tests.harnesses.kernels.checks import assert_same_bits
 from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
     assert_right,
-    assert_same_bits,
     describe,
     integers,
     interpreter_like_hardware,

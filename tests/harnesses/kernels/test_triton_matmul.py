@@ -10,12 +10,12 @@ import torch
 pytest.importorskip("triton")
 
 from harnesses.kernels import Kernels, gpu, swiglu
+from tests.harnesses.kernels.checks import assert_same_bits
 from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
     assert_right,
     assert_rows_independent,
-    assert_same_bits,
     integers,
     interpreter_like_hardware,
     pytestmark,

@@ -15,6 +15,7 @@ import torch
 pytest.importorskip("triton")
 
 from harnesses.kernels import AttentionBatch
+from tests.harnesses.kernels.checks import assert_same_bits
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -66,13 +67,6 @@ def integers(values):
 def misaligned(x):
     """The same values at an odd address with odd strides, surrounded by NaN."""
     return x.new_full((*x.shape[:-1], x.shape[-1] + 3), math.nan)[..., 1:-2].copy_(x)
-
-
-def assert_same_bits(a, b):
-    assert (a.dtype, a.shape) == (b.dtype, b.shape)
-    view = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
-    differing = int((a.contiguous().view(view) != b.contiguous().view(view)).sum())
-    assert differing == 0, f"{differing} of {a.numel()} elements differ"
 
 
 def assert_right(result, reference, slack=1):
