@@ -9,4 +9,4 @@ set -euo pipefail
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=29500
-srun certify run megatron-slurm "$@"
+srun --kill-on-bad-exit certify run megatron-slurm "$@"

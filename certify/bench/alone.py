@@ -22,8 +22,8 @@ def bench_config(config: Config, console: Console) -> Bench:
     launch, display = Launch.find(), Display(console)
     with interruptible():
         if launch and launch.rank:
-            sys.exit(serve_as_agent(launch, config.timeout))
-        launchers = JoinedLaunchers(launch, config.timeout) if launch else Launchers()
+            sys.exit(serve_as_agent(launch, config))
+        launchers = JoinedLaunchers(launch, config) if launch else Launchers()
         folder, exit_code, crashed = Path(tempfile.mkdtemp(prefix="certify-bench-")), 3, False
         try:
             (folder / LOGS_FOLDER).mkdir()

@@ -4,10 +4,12 @@ Under a launcher, rank 0 controls the run. Every other rank is an agent, which s
 workers on its node. Those talk to the controller directly.
 """
 
+import ipaddress
 import os
 import secrets
 import socket
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,8 +18,10 @@ from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
 from typing import Any
 
+from certify.config.schema import Config
 from certify.errors import Inconclusive, UsageError
 from certify.running.process import Command, Process
+from certify.running.seats import Host, Seat, seat_ranks
 from certify.running.worker import Worker
 
 # The variables that hold the rank, the number of ranks, and the rank within the node.
@@ -25,13 +29,18 @@ LAUNCHERS = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 }
+# Those that hold the node's index, and the number of nodes.
+NODES = {
+    "torchrun": (("GROUP_RANK",), ("GROUP_WORLD_SIZE",)),
+    "srun": (("SLURM_NODEID",), ("SLURM_STEP_NUM_NODES", "SLURM_NNODES")),
+}
 
 
 @dataclass(frozen=True)
 class Launch:
     rank: int
     count: int
-    local_rank: int
+    node: str
     host: str
     port: int
 
@@ -46,9 +55,19 @@ class Launch:
                         f"{launcher} started {values[1]} ranks, but they have no place to meet. "
                         "Set MASTER_ADDR to the first node's name, and MASTER_PORT to a free port."
                     )
-                rank, count, local_rank = map(int, values)
-                return cls(rank, count, local_rank, host, int(port))
+                node, nodes = map(_first_set, NODES[launcher])
+                if nodes not in ("", "1"):
+                    _check_reachable(host, nodes)
+                rank, count, _ = map(int, values)
+                return cls(rank, count, node or socket.gethostname(), host, int(port))
         return None
+
+    def describe(self, device: str) -> Host:
+        import torch
+
+        count = 0 if device == "cpu" else torch.cuda.device_count()
+        gpus = (str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
+        return Host(self.node, tuple(gpus))
 
     def open_store(self, timeout: float) -> Any:
         """torchrun keeps a store at that address. Under srun, rank 0 opens one."""
@@ -69,14 +88,37 @@ class Launch:
             raise Inconclusive(f"no rendezvous at {self.host}:{self.port}: {error}") from None
 
 
+def _first_set(names: Sequence[str]) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")
+
+
+def _check_reachable(host: str, nodes: str) -> None:
+    """Debian maps a machine's own name to 127.0.1.1. An address is taken as it is meant."""
+    with suppress(OSError):  # A name that does not resolve is reported at the rendezvous.
+        address = socket.gethostbyname(host)
+        if address != host and ipaddress.ip_address(address).is_loopback:
+            raise UsageError(
+                f"MASTER_ADDR={host} resolves to {address} here, which the job's other nodes "
+                f"cannot reach (it has {nodes}). Set MASTER_ADDR to the first node's IP address on "
+                "the cluster's network, or correct that name in /etc/hosts."
+            )
+
+
 class Launchers:
     """This process alone."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="certify-")
         self.store = f"file://{self._folder.name}/store"
-        self.local_ranks = [0]
         self.defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+    def seats(self, sizes: Sequence[int], together: bool) -> list[list[Seat]]:
+        """For sides of these sizes. Workers count their slots modulo the GPUs that they see."""
+        firsts = [sum(sizes[:side]) * together for side in range(len(sizes))]
+        return [
+            [Seat(0, slot) for slot in range(first, first + size)]
+            for first, size in zip(firsts, sizes, strict=True)
+        ]
 
     def start(self, launcher: int, command: Command, logs: Path) -> Worker:
         ours, theirs = Pipe()
@@ -89,23 +131,26 @@ class Launchers:
 class JoinedLaunchers(Launchers):
     """This process, and an agent on each of the launcher's other ranks."""
 
-    def __init__(self, launch: Launch, timeout: float) -> None:
+    def __init__(self, launch: Launch, config: Config) -> None:
         super().__init__()
-        self.store, self.timeout = f"tcp://{launch.host}:{launch.port}", timeout
+        self.store, self.timeout = f"tcp://{launch.host}:{launch.port}", config.timeout
         if not socket.gethostbyname(launch.host).startswith("127."):
             self.defaults = {}
-        self._store = launch.open_store(timeout)
+        self._store = launch.open_store(self.timeout)
         secret = secrets.token_hex()
         self._listener = Listener((launch.host, 0), backlog=launch.count, authkey=secret.encode())
         self._store.set("certify/controller", f"{self._listener.address[1]} {secret}")
         self._agents: dict[int, Connection] = {}
-        self.local_ranks = [launch.local_rank] * launch.count
+        self._hosts = [launch.describe(config.device)] * launch.count
         while len(self._agents) < launch.count - 1:
             connection = self._accept(
                 f"only {len(self._agents) + 1} of {launch.count} ranks joined"
             )
-            rank, self.local_ranks[rank] = connection.recv()
+            rank, self._hosts[rank] = connection.recv()
             self._agents[rank] = connection
+
+    def seats(self, sizes: Sequence[int], together: bool) -> list[list[Seat]]:
+        return seat_ranks(self._hosts, sizes, together)
 
     def start(self, launcher: int, command: Command, logs: Path) -> Worker:
         if launcher == 0:
@@ -158,17 +203,18 @@ class RemoteProcess:
         return None
 
 
-def serve_as_agent(launch: Launch, timeout: float) -> int:
+def serve_as_agent(launch: Launch, config: Config) -> int:
     """Start and stop workers for rank 0, and return the run's exit code."""
     from torch.distributed import DistError
 
+    timeout = config.timeout
     processes: dict[str, Process] = {}
     with tempfile.TemporaryDirectory(prefix="certify-") as folder:
         try:
             port, secret = launch.open_store(timeout).get("certify/controller").split()
             address = launch.host, int(port)
             controller = Client(address, authkey=secret)
-            controller.send((launch.rank, launch.local_rank))
+            controller.send((launch.rank, launch.describe(config.device)))
             while True:
                 method, name, argument = controller.recv()
                 log = Path(folder, name)

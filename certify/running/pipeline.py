@@ -44,7 +44,6 @@ class Pipeline:
         plan = SUITES[self.config.suite](workload)
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
-        self.sides.together |= steps > 0
         # On a GPU, an engine sizes its cache by the free memory, so the reference must be gone.
         overlap = self.config.accuracy and self.sides.open["reference"].ask("on_cpu")
         yardstick = self._yardstick(workload) if self.config.accuracy else None

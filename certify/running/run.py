@@ -37,8 +37,8 @@ def run_config(
     launch = Launch.find()
     with interruptible() as interruptions:
         if launch and launch.rank:
-            sys.exit(serve_as_agent(launch, config.timeout))
-        launchers = JoinedLaunchers(launch, config.timeout) if launch else Launchers()
+            sys.exit(serve_as_agent(launch, config))
+        launchers = JoinedLaunchers(launch, config) if launch else Launchers()
         exit_code = 3
         try:
             key = signing_key(key_file)

@@ -14,6 +14,7 @@ from certify.protocol import Capabilities, Model, Rank, Setup, SideFacts
 from certify.running.display import Display
 from certify.running.launchers import Launchers
 from certify.running.process import Command
+from certify.running.seats import Seat
 from certify.running.side import Side
 from certify.running.support import check_capabilities, check_config
 from certify.running.worker import Worker
@@ -32,7 +33,7 @@ class Sides:
         self.config, self.logs, self.display = config, logs, display
         self.launchers = launchers or Launchers()
         self.colocated = config.placement == "colocated"
-        self.together = self.colocated or config.steps > 0
+        self.together = self.colocated or config.steps > 0 or config.suite == "full"
         self.capabilities: dict[Role, Capabilities] = {}
         self.open: dict[str, Side] = {}
         self._stopped: dict[str, list[list[SideFacts]]] = defaultdict(list)
@@ -135,35 +136,28 @@ class Sides:
 
     def _add_rank(self, side: Side, role: Role, group: int) -> None:
         settings, index = self.config.side(role), len(side.workers)
-        count, host = settings.layout.ranks, "training" if self.colocated else role
-        launcher, slot, neighbours = self._place(host, index)
+        count = settings.layout.ranks
+        host: Role = "training" if self.colocated else role
+        seats = self._seats(host)
+        seat = seats[index]
         if host != role:
             worker = self.open[host].workers[index]
         else:
             suffix = f"-rank{index}" if count > 1 else ""
             name = self.prefix + ("colocated" if self.colocated else role) + suffix
             defaults = self.launchers.defaults
+            neighbours = sum(it.launcher == seat.launcher for it in seats)
             command = Command(name, settings.python, settings.environment, defaults, neighbours)
-            worker = self._spawn(launcher, command)
+            worker = self._spawn(seat.launcher, command)
         side.workers.append(worker)
-        rank = Rank(index, count, slot, self.launchers.store, f"{self.prefix}{host}-{group}")
+        rank = Rank(index, count, seat.slot, self.launchers.store, f"{self.prefix}{host}-{group}")
         setup = Setup(self.config, role, self.model, rank, self.timed)
         worker.send(role, "open", "certify.harnesses", settings.engine, setup)
 
-    def _place(self, role: str, index: int) -> tuple[int, int, int]:
-        """A rank's launcher, its GPU slot there, and how many ranks that launcher starts."""
-        local_ranks = self.launchers.local_ranks
-        ranks = {name: self.config.side(name).layout.ranks for name in ROLES}
-        each = {name: -(-count // len(local_ranks)) for name, count in ranks.items()}
-        own = each["training" if role == "training" else "generation"]
-        launcher, slot = divmod(index, own)
-        if role == "generation" and self.together:
-            # Past training's launchers, or if there are no more, past its GPUs.
-            wrapped, launcher = divmod(
-                launcher + -(-ranks["training"] // each["training"]), len(local_ranks)
-            )
-            slot += wrapped * each["training"] * (max(local_ranks) + 1)
-        return launcher, slot + local_ranks[launcher] * own, own
+    def _seats(self, role: Role) -> list[Seat]:
+        hosts: list[Role] = ["training"] if self.colocated else ["training", "generation"]
+        sizes = [self.config.side(host).layout.ranks for host in hosts]
+        return self.launchers.seats(sizes, self.together)[hosts.index(role)]
 
     def _side(self, name: str, workers: list[Worker]) -> Side:
         self.open[name] = Side(name, workers, self.config.timeout, self.display.advance)

@@ -57,3 +57,9 @@ def test_srun_without_a_meeting_place_is_refused(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     done = certify(*RUN, SLURM_PROCID="1", SLURM_LOCALID="1", SLURM_STEP_NUM_TASKS="2")
     assert done.returncode == 2 and "Set MASTER_ADDR" in done.stderr
+
+
+def test_a_meeting_place_that_other_nodes_cannot_reach_exits_2():
+    task = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    done = certify(*RUN, **task, SLURM_NNODES="2", MASTER_ADDR="localhost", MASTER_PORT=free_port())
+    assert done.returncode == 2 and "/etc/hosts" in done.stderr
