@@ -22,6 +22,7 @@ __all__ = [
     "Config",
     "Dtype",
     "Feature",
+    "Fp8",
     "Harness",
     "Job",
     "Lap",
@@ -66,6 +67,21 @@ Feature = Literal[
 
 
 @dataclass(frozen=True)
+class Fp8:
+    """What a precision file asks of one side."""
+
+    format: str  # "mxfp8" or "blockwise".
+    # The modules that compute in it, by Megatron's paths, and what they store: it, or "bf16".
+    modules: dict[str, str]
+    # The file's patterns in order, each with what its modules store. None is BF16 throughout.
+    matchers: list[tuple[str, str | None]]
+
+    @property
+    def stored(self) -> bool:
+        return self.format in self.modules.values()
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     config: dict[str, Any]  # Hugging Face's config.json, cut to `model.layers`.
@@ -73,6 +89,7 @@ class Model:
     synthetic_seed: int | None  # None reads the weights from `folder`.
     # For each side, the modules that compute in MXFP8, by Megatron's paths, and what they store.
     mxfp8: dict[Role, dict[str, str]] = field(default_factory=dict)
+    fp8: dict[Role, Fp8] = field(default_factory=dict)  # In any format, for the sides that have it.
 
     @property
     def has_tokenizer(self) -> bool:
@@ -241,6 +258,7 @@ class Capabilities:
     router_replay: bool = False
     updates: bool = False
     timing: bool = False
+    top_k_with_top_p: bool = True  # Whether its sampler takes both at once.
 
 
 @dataclass(frozen=True)
@@ -260,6 +278,7 @@ class SideFacts:
     settings: dict[str, Any] = field(default_factory=dict)  # The engine's own, as JSON values.
     # What each linear module stores and computes in, such as ("bf16", "mxfp8").
     precision: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+    unlike_a_job: list[str] = field(default_factory=list)  # How the harness drove the engine.
 
 
 def tie_size(top_k: int) -> int:

@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B at EP8/TP1, on eight GPUs. Ranks that share one 80 GB GPU need model.layers=28.
+# Qwen3-30B-A3B at EP8/TP1, on eight GPUs. Ranks that share one are slow: set model.layers=2.
 model:
   name: qwen3-30b-a3b
 placement: colocated

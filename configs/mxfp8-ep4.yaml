@@ -1,5 +1,5 @@
 # Two GRPO steps at TP1/EP4 on six layers of Qwen3-30B-A3B, four of them with MXFP8 experts.
-# It is for four GPUs, or for one H200 that the ranks share.
+# It is for four GPUs. Ranks that share one need model.layers=3.
 model:
   name: qwen3-30b-a3b
   layers: 6

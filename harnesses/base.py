@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from certify.protocol import Harness, Job, Progress, Rank, Setup, SideFacts, Transfer, tie_size
-from harnesses import platform
-from harnesses.distributed import Bridge
+from harnesses import distributed, platform
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import read_architecture
 from harnesses.precision.side import as_both_store, check_recipe, read_back
-from harnesses.readout import Readout, tensor_digest
+from harnesses.readout import Readout, Truncate, tensor_digest
 from harnesses.recorder import Listener, Recorder
 from harnesses.reductions import ReductionWatch
 from harnesses.replacements import kernel_sources, load_kernels
@@ -28,6 +27,7 @@ class TorchHarness(Harness):
 
     network: Any  # This rank's torch.nn.Module, once it is loaded.
     distributions: tuple[str, ...] = ()  # Whose versions the report records.
+    quantises = False  # Whether the engine takes a precision file, outside `invariant`.
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         super().__init__(setup, progress)
@@ -38,14 +38,17 @@ class TorchHarness(Harness):
         self.kernels: Kernels = load_kernels(setup, self.device)
         self.watch = ReductionWatch(self.kernels)
         self.operators: set[str] = set()  # Those that this rank must be seen to call.
-        self.substitutions: list[str] = check_recipe(setup, self.device)
+        self.substitutions: list[str] = check_recipe(setup, self.device, self.quantises)
+        self.unlike_a_job: list[str] = []
+        self.truncate: Truncate | None = None  # The engine's own, for outside `invariant`.
         self.settings: dict[str, Any] = {}
         self.collectives: str | None = None
+        self.shares_gpus = False
         self.listeners: list[Listener] = []
         self.recorder: Recorder | None = None  # During a job.
         self.trainer: TorchHarness | None = None  # Colocated generation's other side.
         self._calls = self.kernels.calls
-        self._bridge: Bridge | None = None
+        self._bridge: distributed.Bridge | None = None
         self._untied: dict[str, torch.Tensor] = {}
 
     @abstractmethod
@@ -63,6 +66,17 @@ class TorchHarness(Harness):
     def weights_changed(self) -> None:
         """Drop whatever the old weights computed, such as the prefix cache."""
 
+    def join_ranks(self) -> None:
+        rank = self.setup.rank
+        backend = distributed.join(rank, self.device)
+        self.collectives = backend if rank.count > 1 else None
+        self.shares_gpus = distributed.shares_gpus(rank, self.device)
+        if self.shares_gpus:
+            self.substitutions.append(
+                f"{rank.count} ranks share a GPU, so NCCL joins them over sockets, with no NVLink "
+                "kernels (symmetric memory, NVLS, custom all-reduce)"
+            )
+
     @contextmanager
     def recording(self, job: Job) -> Iterator[Recorder]:
         self.recorder = Recorder(job, self.architecture.num_hidden_layers, self.listeners)
@@ -75,7 +89,7 @@ class TorchHarness(Harness):
 
     def readout(self, job: Job) -> Readout:
         kernels = self.kernels if self.invariant else None
-        return Readout(job.sampling, self.architecture.vocab_size, kernels)
+        return Readout(job.sampling, self.architecture.vocab_size, kernels, self.truncate)
 
     def head(self, job: Job) -> Head:
         """In place of `readout`, for a job that is timed."""
@@ -99,8 +113,12 @@ class TorchHarness(Harness):
             else str(self.device),
             collectives=self.collectives,
             settings=self.settings,
-            precision=read_back(self.network),
+            precision=self.formats(),
+            unlike_a_job=self.unlike_a_job,
         )
+
+    def formats(self) -> dict[str, tuple[str, str | None]]:
+        return read_back(self.network)
 
     def shares_model(self) -> bool:
         return self.trainer is not None and self.trainer.network is self.network
@@ -119,7 +137,7 @@ class TorchHarness(Harness):
     def refit(self, transfers: Sequence[Transfer], bridge: Rank) -> None:
         """Every rank walks the transfers in the same order, so none waits in a circle."""
         if transfers and self._bridge is None:
-            self._bridge = Bridge(bridge, self.device)
+            self._bridge = distributed.Bridge(bridge, self.device)
             if self._bridge.backend == "gloo" and bridge.count > 1:
                 self.substitutions.append("refits go over gloo instead of NCCL")
         source, me = self.trainer or self, bridge.index

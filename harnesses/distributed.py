@@ -1,6 +1,7 @@
 """Process groups: one for each side's ranks, and a bridge between the sides for refits."""
 
 import os
+import uuid
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from certify.protocol import Rank
 
 # The controller times a hang out, and keeps the logs. Collectives never give up before it does.
 PATIENCE = timedelta(days=1)
+HOST_ID = "NCCL_HOSTID"
 
 
 def join(rank: Rank, device: torch.device) -> str:
@@ -22,10 +24,12 @@ def join(rank: Rank, device: torch.device) -> str:
         os.environ.update(
             RANK=str(rank.index), WORLD_SIZE=str(rank.count), LOCAL_RANK=str(device.index or 0)
         )
-        store = _store(rank)
+        if shares_gpus(rank, device):
+            # NCCL refuses two ranks of a host on one GPU. Between hosts, it uses sockets.
+            os.environ.update({HOST_ID: uuid.uuid4().hex, "NCCL_IB_DISABLE": "1"})
         dist.init_process_group(
-            _backend(store, rank, device),
-            store=store,
+            "nccl" if device.type == "cuda" else "gloo",
+            store=_store(rank),
             rank=rank.index,
             world_size=rank.count,
             timeout=PATIENCE,
@@ -33,12 +37,20 @@ def join(rank: Rank, device: torch.device) -> str:
     return str(dist.get_backend())
 
 
+def shares_gpus(rank: Rank, device: torch.device) -> bool:
+    """Whether any two ranks of this side have the same GPU."""
+    return device.type == "cuda" and len(_distinct(rank, "gpu", _identity(device))) < rank.count
+
+
 class Bridge:
     """A group of both sides' ranks, which no engine knows of."""
 
     def __init__(self, rank: Rank, device: torch.device) -> None:
         store = _store(rank)
-        self.backend = _backend(store, rank, device)
+        # A lone rank joined NCCL under its real host, which it may share with the other side's.
+        seat = f"{_identity(device)} {os.environ.get(HOST_ID)}" if device.type == "cuda" else ""
+        apart = len(_distinct(rank, "seat", seat) - {b""}) == rank.count
+        self.backend = "nccl" if apart else "gloo"
         # Gloo sends from host memory only.
         self.device = device if self.backend == "nccl" else torch.device("cpu")
         self.group: Any
@@ -77,10 +89,12 @@ def _connect(address: str) -> dist.Store:
     return dist.TCPStore(url.hostname, url.port, is_master=False, timeout=PATIENCE)
 
 
-def _backend(store: dist.Store, rank: Rank, device: torch.device) -> str:
-    """NCCL needs a GPU for each rank."""
-    on_gpu = device.type == "cuda"
-    uuid = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else "cpu"
-    store.set(f"device/{rank.index}", uuid)
-    devices = {store.get(f"device/{index}") for index in range(rank.count)}
-    return "nccl" if len(devices - {b"cpu"}) == rank.count else "gloo"
+def _identity(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _distinct(rank: Rank, key: str, own: str) -> set[bytes]:
+    """What the group's ranks have under `key`, once each has said."""
+    store = _store(rank)
+    store.set(f"{key}/{rank.index}", own)
+    return {store.get(f"{key}/{index}") for index in range(rank.count)}

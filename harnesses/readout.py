@@ -1,8 +1,9 @@
 """From rows of logits to sampled tokens, logprobs and row digests, for every engine."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +13,31 @@ from harnesses.kernels import Kernels, truncate
 
 DIGEST_ROWS = 64  # At a time, which bounds the int64 copy of the logits.
 DIGEST_WORDS = 4096
+OUR_DRAW = "certify draws each token from the engine's logits, so every schedule decodes the same"
+# From logits, a temperature, top-k and top-p to float32 logits, with -inf for what is cut.
+Truncate = Callable[[torch.Tensor, float, int | None, float], torch.Tensor]
 
 
 class Readout:
-    """`kernels` is the invariant stack, or None for PyTorch's own arithmetic.
+    """`kernels` is the invariant stack. Without it, `engine` truncates and PyTorch normalises.
 
-    Logits are [rows, vocabulary], and any columns past `vocabulary` are padding.
+    Logits are [rows, vocabulary], and any columns past `vocabulary` are padding. An engine's own
+    arithmetic counts those too.
     """
 
-    def __init__(self, sampling: Sampling, vocabulary: int, kernels: Kernels | None) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        vocabulary: int,
+        kernels: Kernels | None,
+        engine: Truncate | None = None,
+    ) -> None:
         self.sampling = sampling
         self.vocabulary = vocabulary
         self._processing = sampling.temperature, sampling.top_k, sampling.top_p
-        self._logprobs = kernels.logprobs if kernels else stock_logprobs
-        self._truncate = truncate if kernels else stock_truncate
+        self._truncate = truncate if kernels else engine or stock_truncate
+        self._logprobs = kernels.logprobs if kernels else self._log_softmax
+        self._columns = slice(None if engine and not kernels else vocabulary)
 
     def choose(self, logits: torch.Tensor, rows: Sequence[tuple[Request, int]]) -> torch.Tensor:
         """The next token of each row's (request, tokens so far): the forced one, or a sample."""
@@ -38,7 +50,8 @@ class Readout:
 
     def _sample(self, logits: torch.Tensor, keys: Sequence[tuple[int, int]]) -> torch.Tensor:
         """Draw a token from each row, with noise keyed by its (request id, position)."""
-        processed = self._truncate(logits[:, : self.vocabulary], *self._processing)
+        processed = self._truncate(logits[:, self._columns], *self._processing)
+        processed = processed[:, : self.vocabulary]
         # No softmax: vLLM's invariant mode replaces it with one that cannot do float64.
         cumulative = processed.double().sub_(processed.amax(-1, keepdim=True)).exp_().cumsum(-1)
         noise = [[uniform(self.sampling.seed, *key)] for key in keys]
@@ -53,13 +66,19 @@ class Readout:
         self, logits: torch.Tensor, tokens: torch.Tensor
     ) -> tuple[Completion, torch.Tensor]:
         """The results, and the processed logprobs still attached to their autograd graph."""
-        logits = logits[:, : self.vocabulary]
+        logits = logits[:, self._columns]
         raw = self._logprobs(logits, tokens)
         processed = raw
         if self.sampling.processes:
             processed = self._logprobs(logits, tokens, *self._processing)
-        arrays = tokens, raw, processed, row_digests(logits.detach())
+        arrays = tokens, raw, processed, row_digests(logits.detach()[:, : self.vocabulary])
         return Completion(*(array.detach().cpu().numpy() for array in arrays)), processed
+
+    def _log_softmax(
+        self, logits: torch.Tensor, tokens: torch.Tensor, *processing: Any
+    ) -> torch.Tensor:
+        logits = self._truncate(logits, *processing) if processing else logits.float()
+        return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 def join(parts: Sequence[Completion]) -> Completion:
@@ -116,14 +135,3 @@ def stock_truncate(
         short_of_p = (ordered.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
         logits = logits.masked_fill(logits < ordered.gather(1, short_of_p), -torch.inf)
     return logits
-
-
-def stock_logprobs(
-    logits: torch.Tensor,
-    tokens: torch.Tensor,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-) -> torch.Tensor:
-    processed = stock_truncate(logits, temperature, top_k, top_p)
-    return processed.log_softmax(-1).gather(1, tokens[:, None])[:, 0]

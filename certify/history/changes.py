@@ -114,6 +114,7 @@ def _facts(report: Report) -> dict[Group, dict[str, Any]]:
         | {name: _commit(source) for name, source in provenance.editable_installs.items()},
         "scope": dict.fromkeys(scope.substitutions, "substituted")
         | dict.fromkeys((scenario.name for scenario in report.scenarios), "covered")
+        | dict.fromkeys(scope.unlike_a_job, "unlike a job")
         | dict.fromkeys(scope.not_covered, "not covered"),
         "calls": each_side("kernel_calls"),
     }

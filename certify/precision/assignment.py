@@ -3,18 +3,42 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from certify.config.schema import ROLES, Precision, Role
+from certify.config.schema import ROLES, Config, Precision, Role
 from certify.errors import UsageError
 from certify.precision.modules import linear_modules
 from certify.precision.recipe import Matcher, Recipe, locate_recipe
-from certify.protocol import Model
+from certify.protocol import Fp8, Model
 
 
 @dataclass(frozen=True)
 class Assignment:
-    # For each side, the modules that compute in MXFP8 and what they store: "mxfp8" or "bf16".
-    mxfp8: dict[Role, dict[str, str]] = field(default_factory=dict)
+    fp8: dict[Role, Fp8] = field(default_factory=dict)  # For the sides that quantise.
     idle_matchers: dict[str, str] = field(default_factory=dict)  # Each with the reason.
+
+    @property
+    def mxfp8(self) -> dict[Role, dict[str, str]]:
+        """For each side, the modules that compute in MXFP8, and what they store."""
+        plans = {role: it.modules for role, it in self.fp8.items() if it.format == "mxfp8"}
+        return {role: plans.get(role, {}) for role in ROLES} if plans else {}
+
+    def check(self, config: Config) -> None:
+        """Only Megatron's own kernels have blockwise FP8."""
+        for role, plan in self.fp8.items():
+            side = config.side(role)
+            if plan.format == "blockwise" and side.stack == "invariant":
+                raise UsageError(
+                    f"precision.recipe asks blockwise FP8 of {role}, and certify has no kernels "
+                    f"for it. Use MXFP8 or BF16, or {role}.engine=megatron under native or stock."
+                )
+        stored = [
+            {path for path, stores in plan.modules.items() if stores == "blockwise"}
+            for plan in (self.fp8.get(role) or Fp8("", {}, []) for role in ROLES)
+        ]
+        if stored[0] != stored[1] and (config.steps or config.suite == "full"):
+            raise UsageError(
+                "precision.recipe stores weights in blockwise FP8 on one side alone, so a refit "
+                "cannot be checked. Give fp8_param the same value in both recipes, or set steps=0."
+            )
 
 
 def assign(precision: Precision, model: Model) -> Assignment:
@@ -28,15 +52,10 @@ def assign(precision: Precision, model: Model) -> Assignment:
     recipe, layers = Recipe(locate_recipe(precision.recipe)), linear_modules(model)
     winners = {module: recipe.match(module) for modules in layers for module in modules}
     inner = range(precision.first_layers_bf16, len(layers) - precision.last_layers_bf16)
-    mxfp8: dict[Role, dict[str, str]] = {role: {} for role in ROLES}
-    for module in (module for layer in inner for module in layers[layer]):
-        if matcher := winners[module]:
-            for role in ROLES:
-                rule = recipe.rule(matcher.config, role)
-                if rule.quantises:
-                    mxfp8[role][module] = "mxfp8" if rule.stored else "bf16"
+    chosen = {module: winners[module] for layer in inner for module in layers[layer]}
+    fp8 = {role: plan for role in ROLES if (plan := _plan(recipe, role, chosen))}
     idle = dict(_idle_matchers(recipe, winners))
-    if not any(mxfp8.values()):
+    if not fp8:
         reasons = [f"The matcher {name} {why}." for name, why in idle.items()]
         if len(inner) < len(layers):
             reasons.append(
@@ -48,7 +67,18 @@ def assign(precision: Precision, model: Model) -> Assignment:
             f"precision.recipe={precision.recipe} quantises no module of {model.name}. "
             f"{' '.join([*reasons, 'Modules'])} have paths such as {example}."
         )
-    return Assignment(mxfp8, idle)
+    return Assignment(fp8, idle)
+
+
+def _plan(recipe: Recipe, role: Role, winners: dict[str, Matcher | None]) -> Fp8 | None:
+    rules = {it: recipe.rule(it.config, role) for it in recipe.matchers if it in winners.values()}
+    formats = {str(rule.format) for rule in rules.values() if rule.quantises}
+    if len(formats) > 1:
+        raise UsageError(f"{recipe.path} mixes MXFP8 and blockwise FP8 in {role}. Use one.")
+    stores = {module: rules[matcher].stores for module, matcher in winners.items() if matcher}
+    modules = {module: kind for module, kind in stores.items() if kind}
+    matchers = [(matcher.pattern, rule.stores) for matcher, rule in rules.items()]
+    return Fp8(formats.pop(), modules, matchers) if formats else None
 
 
 def _idle_matchers(recipe: Recipe, winners: dict[str, Matcher | None]) -> Iterator[tuple[str, str]]:
@@ -60,7 +90,7 @@ def _idle_matchers(recipe: Recipe, winners: dict[str, Matcher | None]) -> Iterat
         elif matcher not in winners.values():
             yield matcher.name, "matches only modules that earlier matchers took"
         elif any(
-            rule.mxfp8 and not rule.overrides
+            rule.format and not rule.overrides
             for rule in (recipe.rule(matcher.config, role) for role in ROLES)
         ):
-            yield matcher.name, "names MXFP8, but lacks `override_nonquantized_autocast: true`"
+            yield matcher.name, "names FP8, but lacks `override_nonquantized_autocast: true`"

@@ -1,13 +1,16 @@
 """Set what the engines report of their modules against each other, and against the recipe."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 
 from certify.config.schema import ROLES, Role
 from certify.precision.assignment import Assignment
-from certify.protocol import SideFacts
+from certify.protocol import Fp8, SideFacts
 from certify.report.precision import Formats, ModuleGroup, PrecisionAudit
+
+QUANTISED = re.compile("mxfp8|blockwise")
 
 
 def audit(assignment: Assignment, facts: Mapping[Role, list[list[SideFacts]]]) -> PrecisionAudit:
@@ -28,7 +31,7 @@ def audit(assignment: Assignment, facts: Mapping[Role, list[list[SideFacts]]]) -
         for (module, generation, training), layers in alike.items()
     ]
     unapplied: dict[str, list[str]] = {
-        role: list(_unapplied(assignment.mxfp8.get(role, {}), sides[role])) for role in ROLES
+        role: list(_unapplied(assignment.fp8.get(role), sides[role])) for role in ROLES
     }
     return PrecisionAudit(
         modules=sorted(groups, key=lambda group: group.module),
@@ -51,12 +54,13 @@ def _merge(ranks: Iterable[SideFacts]) -> dict[str, Formats]:
     }
 
 
-def _unapplied(planned: Mapping[str, str], seen: Mapping[str, Formats]) -> Iterator[str]:
+def _unapplied(plan: Fp8 | None, seen: Mapping[str, Formats]) -> Iterator[str]:
+    planned = plan.modules if plan else {}
     for path, stores in planned.items():
-        if seen.get(path) != Formats(stores=stores, computes="mxfp8"):
+        if plan and seen.get(path) != Formats(stores=stores, computes=plan.format):
             yield path
     for path, formats in seen.items():
-        if path not in planned and "mxfp8" in f"{formats.stores} {formats.computes}":
+        if path not in planned and QUANTISED.search(f"{formats.stores} {formats.computes}"):
             yield path
 
 

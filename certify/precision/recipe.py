@@ -30,7 +30,6 @@ REFUSED = {
     "delayed": "in per-tensor FP8 a row's scale depends on earlier batches, so it cannot be "
     "invariant",
     "nvfp4": f"in NVFP4 {_NEIGHBOURS}",
-    "blockwise": "certify has no kernels for blockwise FP8",
     "custom": "certify cannot run a custom recipe",
 }
 
@@ -50,13 +49,18 @@ class Matcher:
 class Rule:
     """What one config asks of one side."""
 
-    mxfp8: bool
+    format: str | None  # "mxfp8" or "blockwise". None is BF16.
     overrides: bool  # Without this, the module follows the global setting, which is BF16.
     stored: bool
 
     @property
     def quantises(self) -> bool:
-        return self.mxfp8 and self.overrides
+        return self.format is not None and self.overrides
+
+    @property
+    def stores(self) -> str | None:
+        """None unless it quantises."""
+        return (self.format if self.stored else "bf16") if self.quantises else None
 
 
 def locate_recipe(recipe: str) -> Path:
@@ -114,19 +118,19 @@ class Recipe:
         if "inherit_model_init_context" in on and fields.keys() & {"fp8_param", "fp4_param"}:
             problem = "cannot be combined with fp8_param or fp4_param. Remove one"
             raise self._error((*key, "inherit_model_init_context"), problem)
-        for name, valid in zip(FORMATS, (("mxfp8", None), (None,)), strict=True):
+        for name, valid in zip(FORMATS, (("mxfp8", "blockwise", None), (None,)), strict=True):
             if reason := REFUSED.get(str(fields.get(name))):
                 raise self._error((*key, name), f"is {fields[name]}: {reason}. Use MXFP8 or BF16")
             self._choice((*key, name), valid)
-        if fields.get("fp8_quantization_recipe") is None:
-            return Rule(mxfp8=False, overrides=False, stored=False)
+        if (format := fields.get("fp8_quantization_recipe")) is None:
+            return Rule(format=None, overrides=False, stored=False)
         if "fp8_format" in fields:  # The two differ only in the format of gradients.
             self._choice((*key, "fp8_format"), ("e4m3", "hybrid"))
         if fields.get("recipe_attrs"):
             raise self._error((*key, "recipe_attrs"), "would be ignored. Remove it")
-        rule = Rule(True, "override_nonquantized_autocast" in on, "fp8_param" in on)
+        rule = Rule(format, "override_nonquantized_autocast" in on, "fp8_param" in on)
         if rule.stored and not rule.overrides:
-            problem = "stores MXFP8, but the module would compute in BF16. Add "
+            problem = "stores FP8, but the module would compute in BF16. Add "
             raise self._error((*key, "fp8_param"), problem + "override_nonquantized_autocast: true")
         return rule
 

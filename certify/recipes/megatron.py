@@ -23,6 +23,7 @@ KERNELS = (
     "attention_backend",
     "batch_invariant_backend",
     "batch_invariant_collective",
+    "batch_invariant_peer_tp_size",
     "bias_activation_fusion",
     "flash_attention_version",
     "inference_grouped_gemm_backend",
@@ -113,6 +114,13 @@ ZERO_MODEL = {
     "moe_permute_fusion": False,
 }
 ZERO_ENGINE = {"logprobs_mode": "raw_logprobs", "enable_chunked_prefill": False}
+# Megatron's defaults, where a config's `native` would have better ones than the recipe's job.
+NATIVE_DEFAULTS = {
+    "batch_invariant_peer_tp_size": None,
+    "bias_activation_fusion": False,
+    "transformer_impl": "transformer_engine",
+    "use_fused_weighted_squared_relu": False,
+}
 # The keys that `_model` reads, beside LAYOUT, KERNELS and MODEL.
 MODEL_SIDE = (
     "batch_invariant_mode",
@@ -208,7 +216,11 @@ def _model(draft: Draft, role: Role, section: Section, host: Section | None = No
     # Megatron's sequence parallelism splits over TP ranks, and with one of them does nothing.
     sequence, split = section.flag("sequence_parallel"), draft.final(f"{role}.layout.tp") != 1
     draft.put(f"{role}.layout.sequence_parallel", replace(sequence, value=sequence.value and split))
-    draft.options(role, section.given(KERNELS), kernels=True)
+    kernels = section.given(KERNELS)
+    if draft.final(f"{role}.stack") == "native":
+        silent = {name: it for name, it in NATIVE_DEFAULTS.items() if name not in kernels}
+        kernels |= {name: section.take(name, it) for name, it in silent.items()}
+    draft.options(role, kernels, kernels=True)
     overrides = section.inner("model_overrides")
     draft.options(role, section.given(MODEL) | overrides.given(overrides.keys))
     draft.environment(role, (host or section).inner("env_vars"))

@@ -61,4 +61,4 @@ def _precision_file(config: Config) -> None:
 
         Recipe(locate_recipe(config.precision.recipe))
         if config.model.name in presets():
-            assign(config.precision, resolve_model(config.model))
+            assign(config.precision, resolve_model(config.model)).check(config)

@@ -179,8 +179,18 @@ def _loop(resolved: Resolved) -> Iterator[Finding]:
         yield _set("reason", setting, problem, 1, sources.LATER_ZERO_KL)
 
 
+def _knows_peer(resolved: Resolved) -> bool:
+    """Whether each side's invariant mode is told the other's TP, as a config's is by default."""
+    sides = [resolved.config.side(role) for role in ROLES]
+    return all(
+        side.stack == "native"
+        and side.options.get("batch_invariant_peer_tp_size", peer.layout.tp) == peer.layout.tp
+        for side, peer in zip(sides, reversed(sides), strict=True)
+    )
+
+
 def _megatron_layout(resolved: Resolved) -> Iterator[Finding]:
-    for name in "layout.tp", "layout.etp":
+    for name in ["layout.etp"] if _knows_peer(resolved) else ["layout.tp", "layout.etp"]:
         what = "Tensor parallelism splits sums differently"
         yield from _unequal(resolved, name, "reason", what, sources.MEGATRON)
     what = "Megatron does not promise equal bits across expert-parallel sizes"
@@ -230,7 +240,7 @@ def _megatron_kernels(resolved: Resolved) -> Iterator[Finding]:
         yield _set("reason" if optimised else "caution", router, problem, "fp32", sources.ZERO_KL)
     if optimised and experts:
         name = "use_fused_weighted_squared_relu" if nemotron else "bias_activation_fusion"
-        fusion = _get(resolved, f"training.options.{name}", ours and not nemotron)
+        fusion = _get(resolved, f"training.options.{name}", ours)
         if not fusion.value:
             problem = (
                 "Generation's experts round the weighted activation once, and training's twice."

@@ -113,6 +113,7 @@ class Scope(Record):
     device: str | None  # "cpu" or "cuda". None where that is not known.
     substitutions: list[str] = []
     not_covered: dict[str, str] = {}  # A scenario or check, and why it did not run.
+    unlike_a_job: list[str] = []  # Where the harness ran an engine otherwise than a job does.
     weights_digest: str | None = None
 
 

@@ -49,6 +49,7 @@ class Findings:
     sides: dict[str, SideRecord] = field(default_factory=dict)
     substitutions: list[str] = field(default_factory=list)
     not_covered: dict[str, str] = field(default_factory=dict)
+    unlike_a_job: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)
     editable_installs: dict[str, Source | None] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=lambda: allowed_environment(os.environ))
@@ -98,6 +99,7 @@ class Findings:
             why = "run on the CPU" if ranks[0].device == "cpu" else "share a GPU"
             notes.append(f"{len(ranks)} ranks {why}, and use gloo instead of NCCL")
         self.substitutions += [f"{role}: {text}" for text in notes]
+        self.unlike_a_job += [f"{role}: {text}" for facts in every for text in facts.unlike_a_job]
         self.sides[role] = SideRecord(
             device="+".join(sorted({facts.device for facts in every})),
             device_name=ranks[0].device_name,
@@ -126,6 +128,7 @@ class Findings:
                 device="+".join(sorted({side.device for side in self.sides.values()})) or None,
                 substitutions=list(dict.fromkeys(self.substitutions)),
                 not_covered=self.not_covered,
+                unlike_a_job=list(dict.fromkeys(self.unlike_a_job)),
                 weights_digest=self.digests.get("weights"),
             ),
             control=self.control,

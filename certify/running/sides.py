@@ -106,7 +106,8 @@ class Sides:
         check_config(self.config)
         model = resolve_model(self.config.model)
         self.assignment = assign(self.config.precision, model)
-        self.model: Model = replace(model, mxfp8=self.assignment.mxfp8)
+        self.assignment.check(self.config)
+        self.model: Model = replace(model, mxfp8=self.assignment.mxfp8, fp8=self.assignment.fp8)
         self.together |= _parameters(self.model) <= SMALL_MODEL
 
     def _open(self, roles: list[Role]) -> None:

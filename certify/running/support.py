@@ -44,6 +44,9 @@ def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
         _require("precision.recipe", config.precision.recipe, [None], engine)
     if not can.router_replay:
         _require("router_replay", config.router_replay, [False], engine)
+    if not can.top_k_with_top_p and config.sampling.top_k:
+        by = f"{engine} together with sampling.top_k, under stack={side.stack}"
+        _require("sampling.top_p", config.sampling.top_p, [1.0], by)
     if not can.updates:
         _require("steps", config.steps, [0], engine)
 

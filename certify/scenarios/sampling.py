@@ -21,9 +21,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def sampling(planner: Planner) -> None:
+    engine = planner.workload.capabilities["generation"]
     for name, settings in SETTINGS.items():
         requests = [planner.request(3 + index, 8) for index in range(12)]
         chosen = Sampling(seed=planner.workload.sampling.seed, **settings)
+        if chosen.top_k and chosen.top_p < 1 and not engine.top_k_with_top_p:
+            planner.skip(name, "the generation engine refuses top-k together with top-p")
+            continue
         audit = partial(_audit, chosen)
         planner.add(name, requests, Schedule(12), Schedule(5), sampling=chosen, audit=audit)
 

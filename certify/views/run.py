@@ -78,6 +78,7 @@ def _summary(report: Report) -> Iterator[Row]:
 
 def _scope(report: Report) -> Iterator[Row]:
     yield from (("substituted", substitution) for substitution in report.scope.substitutions)
+    yield from (("unlike a job", difference) for difference in report.scope.unlike_a_job)
     yield from (("not covered", f"{name}: {why}") for name, why in report.scope.not_covered.items())
 
 

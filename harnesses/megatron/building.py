@@ -12,7 +12,7 @@ from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
 )
 
 from certify.protocol import Setup
-from harnesses.megatron.compat.layers import torch_norm
+from harnesses.megatron.compat.layers import torch_norm, widen_bias
 from harnesses.megatron.hybrid import stack_spec
 from harnesses.models.hybrid import is_hybrid
 
@@ -28,9 +28,11 @@ def build_network(
         )
     # Nothing is random here, so the tracker that keeps no state serves training too.
     model_parallel_cuda_manual_seed(0, inference_rng_tracker=True)
-    multiple = VOCABULARY_MULTIPLE * setup.config.row_slices
+    # Megatron's own logprobs count the padding, so as in a converted checkpoint there is little.
+    invariant = setup.side.stack == "invariant"
+    multiple = setup.config.row_slices * (VOCABULARY_MULTIPLE if invariant else 1)
     if is_hybrid(architecture):
-        kind, spec = HybridModel, stack_spec(architecture)
+        kind, spec = HybridModel, stack_spec(architecture, config.transformer_impl, invariant)
         own = {"hybrid_layer_pattern": architecture.hybrid_override_pattern}
     else:
         kind, spec = GPTModel, _block_spec(setup, config, groups)
@@ -50,6 +52,9 @@ def build_network(
         for parameter in network.parameters():
             if getattr(parameter, "is_embedding_or_output_parameter", False):
                 parameter.zero_()
+    for layer in network.decoder.layers:
+        if getattr(layer, "is_moe_layer", False):
+            widen_bias(layer.mlp.router)
     return network
 
 

@@ -14,10 +14,10 @@ from torch.nn.functional import pad
 
 from harnesses.kernels import Kernels
 from harnesses.kernels.gradients import differentiable
-from harnesses.megatron.compat.layers import expert_weights
+from harnesses.megatron.compat.layers import announce_use, expert_linears, expert_weights
 from harnesses.megatron.groups import gatherer
 from harnesses.megatron.precision import with_precision
-from harnesses.megatron.reuse import kept
+from harnesses.megatron.reuse import kept, reused
 
 LINEARS = ("linear_fc1", "linear_fc2")
 
@@ -74,12 +74,19 @@ class Mixture:
         return first.view(*ids.shape, -1)
 
     def _compute(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+        _announce(layer.experts)
         weights = [_operand(layer.experts, linear) for linear in LINEARS]
         activation = "swiglu" if layer.config.gated_linear_unit else "squared_relu"
         arguments: list[Any] = [x, ids, probs, *weights, activation, layer.local_expert_indices[0]]
         if self.slices > 1:
             arguments += [self.slices // self.groups.expt_tp.size(), gatherer(self.groups.expt_tp)]
         return self.kernels.experts(*arguments)
+
+
+@reused
+def _announce(experts: Any) -> None:
+    for linear in expert_linears(experts):
+        announce_use(linear)
 
 
 def _operand(experts: Any, linear: str) -> Tensor:

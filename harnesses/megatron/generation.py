@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -14,16 +15,26 @@ from certify.protocol import Completion, Launch
 from harnesses.megatron.compat.engine import Pass, limited, observed
 from harnesses.megatron.groups import rotated
 from harnesses.megatron.passes import Passes
+from harnesses.megatron.sampling import returning_logprobs
 from harnesses.readout import join, split
 
 
 class Generation:
-    def __init__(self, engine: Any, passes: Passes, device: torch.device) -> None:
+    """With `own_logprobs`, those of `logprobs_mode` are read from the engine's finished requests.
+
+    Megatron returns one kind. The other comes from the same functions of its sampler.
+    """
+
+    def __init__(
+        self, engine: Any, passes: Passes, device: torch.device, own_logprobs: bool
+    ) -> None:
         self.engine, self.passes, self.device = engine, passes, device
+        self.own_logprobs = own_logprobs
         self.job, self.events = passes.recorder.job, passes.recorder.activity.events
         # The engine's ids have 32 bits, so it knows a request by its place in the job.
         self.requests = dict(enumerate(self.job.requests))
         self.steps: dict[int, list[Completion]] = {id: [] for id in self.requests}
+        self.finished: dict[int, Completion] = {}
         self.reached = dict.fromkeys(self.requests, 0)  # The positions computed so far.
 
     def run(self) -> list[Completion]:
@@ -48,7 +59,7 @@ class Generation:
                     engine.controller.dummy_forward()
                 step += 1
         self.events.update(preemptions=engine.evicted_request_count - evicted)
-        return [join(self.steps[id]) for id in self.requests]
+        return [self.finished[id] for id in self.requests]
 
     def _any_rank(self, busy: bool) -> bool:
         """Ranks that exchange tokens for their experts must run the same number of passes."""
@@ -62,6 +73,9 @@ class Generation:
     def _submit(self, id: int) -> None:
         request = self.requests[id]
         sampling = SamplingParams(num_tokens_to_generate=request.new_tokens, termination_id=-1)
+        if self.own_logprobs:
+            vocabulary = self.passes.readout.vocabulary
+            sampling = returning_logprobs(self.job.sampling, vocabulary, request.new_tokens)
         future = self.engine.add_request(id, list(request.prompt), sampling)
         if future.done() or self.engine.failed_request_ids:
             raise RuntimeError(
@@ -75,8 +89,21 @@ class Generation:
         if not finished and len(self.passes.recorder.activity.launches) == passes:
             raise RuntimeError("Megatron's cache has no room for any of the waiting requests.")
         for request in finished:
-            ours = join(self.steps[request.request_id]).tokens.tolist()
-            assert list(request.generated_tokens) == ours, "the engine kept other tokens"
+            self.finished[request.request_id] = self._completion(request)
+
+    def _completion(self, request: Any) -> Completion:
+        drawn = join(self.steps[request.request_id])
+        assert list(request.generated_tokens) == drawn.tokens.tolist(), "it kept other tokens"
+        if not self.own_logprobs:
+            return drawn
+        returned = np.array(request.generated_log_probs, np.float32)
+        raw = self.engine.context.config.logprobs_mode == "raw_logprobs"
+        both = not self.job.sampling.processes
+        return replace(
+            drawn,
+            logprobs=returned if raw or both else drawn.logprobs,
+            processed=returned if not raw or both else drawn.processed,
+        )
 
     def _launch(self, run: Pass) -> AbstractContextManager:
         keys, row = np.full((run.padded_rows, 2), (-1, 0)), 0

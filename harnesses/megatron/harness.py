@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core.inference.config import InferenceConfig
 from megatron.core.inference.utils import InferenceMode
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from certify.protocol import (
@@ -23,12 +24,13 @@ from certify.protocol import (
     UsageError,
     Work,
 )
-from harnesses import distributed
 from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
+from harnesses.megatron import fp8, sampling
 from harnesses.megatron.attention import use_attention
 from harnesses.megatron.building import build_network
 from harnesses.megatron.compat import devices, engine, layers
+from harnesses.megatron.compat.fp8 import convert_for_inference
 from harnesses.megatron.generation import Generation
 from harnesses.megatron.groups import check_layout, make_groups
 from harnesses.megatron.hybrid import state_config
@@ -37,6 +39,7 @@ from harnesses.megatron.passes import Passes
 from harnesses.megatron.placement import colocate
 from harnesses.megatron.reuse import reusing
 from harnesses.megatron.routing import Routers
+from harnesses.megatron.scope import unlike_a_job
 from harnesses.megatron.scoring import Scoring
 from harnesses.megatron.settings import resolve
 from harnesses.megatron.shape import check_model
@@ -48,11 +51,19 @@ from harnesses.models.weights import Weights
 from harnesses.precision.side import apply_recipe
 from harnesses.precision.storage import requantise
 
-NATIVE_ALIGNMENT = 64  # Megatron's invariant kernels want token counts in multiples of this.
+ALIGNMENT = 64  # Megatron's invariant and FP8 kernels want token counts in multiples of this.
+FLASH_ATTENTION = ("flash-attn", "flash-attn-3", "flash-attn-4")
 
 
 class MegatronHarness(TorchHarness):
-    distributions = ("megatron-core", "transformer-engine", "flash-attn", "flash-attn-3")
+    distributions = (
+        "megatron-core",
+        "transformer-engine",
+        *FLASH_ATTENTION,
+        "mamba-ssm",
+        "causal-conv1d",
+    )
+    quantises = True
     capabilities = Capabilities(
         stacks=("invariant", "native", "stock"),
         placements=("dedicated", "colocated"),
@@ -65,11 +76,13 @@ class MegatronHarness(TorchHarness):
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         super().__init__(setup, progress)
-        check_model(setup, self.architecture)
+        check_model(setup, self.architecture, self.device)
         check_layout(setup, self.architecture)
         self.chosen = resolve(setup, self.architecture, self.device)
         self._sharing, self._model_settings = colocate(setup, self.architecture, self.device)
-        self.settings = self.chosen.as_json()
+        self.settings = self.chosen.as_json() | fp8.model_settings(setup)
+        self.unlike_a_job = unlike_a_job(setup, self.chosen)
+        self.truncate = sampling.truncate
         self.capabilities = replace(
             self.capabilities,
             features=self._features(),
@@ -77,6 +90,7 @@ class MegatronHarness(TorchHarness):
             most_requests=self.settings.get("max_requests"),
             most_rows=self.settings.get("max_tokens"),
             most_tokens=self.settings.get("max_sequence_length"),
+            top_k_with_top_p=self.invariant or setup.role == "training",
         )
         self._engine: Any = None
         if setup.side.stack == "stock" and not (layers.HAVE_TE and self.device.type == "cuda"):
@@ -96,6 +110,9 @@ class MegatronHarness(TorchHarness):
             }
         else:
             packs = self._own_attention or settings["transformer_impl"] != "local"
+            packs &= settings.get("use_mamba_mem_eff_path", True) or not is_hybrid(
+                self.architecture
+            )
             features |= {"gradients": True, "packing": packs}
         return frozenset(feature for feature, on in features.items() if on)
 
@@ -104,31 +121,41 @@ class MegatronHarness(TorchHarness):
         return self.invariant or "attention" in self.setup.side.kernels
 
     def load(self, beside: Any = None) -> None:
-        backend = distributed.join(self.setup.rank, self.device)
-        self.collectives = backend if self.setup.rank.count > 1 else None
-        self.substitutions += devices.substitutions(self.device, self.collectives)
-        if self.chosen.graphs and self.collectives == "gloo":
-            raise UsageError(
-                "CUDA graphs need a GPU for each rank. Set generation.options.cuda_graph_impl=none."
-            )
+        self.join_ranks()
+        if self.device.type == "cpu":
+            self.substitutions.append(devices.ON_CPU)
+        self._check_peers()
         self.trainer = beside
         if beside is not None and self._sharing:
             self.network, self.routers, self.placed = beside.network, beside.routers, beside.placed
             self.kernels, self.watch = beside.kernels, beside.watch
             self.operators = beside.operators | ({"logprobs"} if self.invariant else set())
             return
-        with self._stand_ins():
+        # Transformer Engine keeps what a backward pass needs of an FP8 weight only with gradients.
+        with self._stand_ins(), torch.set_grad_enabled(self.setup.role == "training"):
             config = self._model_settings.build("model", TransformerConfig, **self.chosen.fixed)
             groups = make_groups(self.setup)
             self.network = build_network(self.setup, self.architecture, config, groups, self.device)
         self._install_kernels()
         apply_recipe(self.setup, self.network)
         self.routers = Routers(self.network, self.invariant, observed=not self.setup.timed)
-        self.placed = placements(self.network, self.architecture)
+        self.placed = fp8.by_storage(self.network, placements(self.network, self.architecture))
         weights = Weights(self.setup.model)
         for name, placement in self.placed.items():
             placement.write(weights.load(name, placement.shape, self.device))
             self.progress(0)
+        if fp8.asked(self.setup) and config.transformer_impl == "inference_optimized":
+            convert_for_inference(self.network)
+
+    def _check_peers(self) -> None:
+        layout, dispatcher = self.setup.side.layout, "inference_moe_token_dispatcher_type"
+        spread = self.setup.role == "generation" and layout.ep * layout.etp > 1
+        if self.shares_gpus and spread and self.settings[dispatcher] == "nvls":
+            raise UsageError(
+                "Megatron's NVLS dispatcher, which stack=native needs for expert parallelism, "
+                "takes a GPU for each rank, joined by NVLink. These ranks share one. Set "
+                "generation.layout.ep=1, or use stack=invariant."
+            )
 
     def _install_kernels(self) -> None:
         if self.invariant:
@@ -140,14 +167,15 @@ class MegatronHarness(TorchHarness):
             layers.waive_flash_attention()
             self.operators = {"attention"}
             for layer in self.network.decoder.layers:
-                use_attention(layer.self_attention, self.kernels)
+                if hasattr(getattr(layer, "self_attention", None), "core_attention"):
+                    use_attention(layer.self_attention, self.kernels)
 
     def generate(self, job: Job) -> Outcome:
         self.network.eval()
         with self._running(job) as passes, InferenceMode.active(), torch.no_grad():
             if self._engine is None:
                 self._engine = self._start_engine()
-            completions = Generation(self._engine, passes, self.device).run()
+            completions = Generation(self._engine, passes, self.device, not self.invariant).run()
         return passes.recorder.outcome(completions)
 
     def _start_engine(self) -> Any:
@@ -176,6 +204,9 @@ class MegatronHarness(TorchHarness):
     def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
         with self._running(job) as passes, torch.enable_grad():
             completions = self.optimization.step(self._scoring(passes), advantages, old)
+        if self.optimization.gathers_late:
+            # No forced gather, which would hide a weight that is read past the wrapper's hooks.
+            self.score(replace(job, requests=job.requests[:1], replay=None))
         requantise(self.network)
         return passes.recorder.outcome(completions)
 
@@ -200,6 +231,9 @@ class MegatronHarness(TorchHarness):
         grpo = self.setup.config.grpo
         return Trainer(self.network, self.chosen, grpo.learning_rate, grpo.clip)
 
+    def formats(self) -> dict[str, tuple[str, str | None]]:
+        return super().formats() | (fp8.read_back(self.network) if fp8.asked(self.setup) else {})
+
     def weight_names(self) -> list[str]:
         return list(self.placed)
 
@@ -210,6 +244,11 @@ class MegatronHarness(TorchHarness):
         self.placed[name].write(tensor)
 
     def weights_changed(self) -> None:
+        """As Megatron's own refit does. Mamba layers and FP8 linears keep copies of weights."""
+        for module in self.network.modules():
+            if isinstance(module, MegatronModule):
+                module.refresh_cache()
+        self.network.set_is_first_microbatch()
         if self._engine is not None:
             with self._stand_ins():
                 self._engine.reset()
@@ -224,7 +263,7 @@ class MegatronHarness(TorchHarness):
     def _alignment(self) -> int:
         side = self.setup.side
         alignment = side.layout.tp if side.layout.sequence_parallel else 1
-        return alignment * (NATIVE_ALIGNMENT if side.stack == "native" else 1)
+        return alignment * (ALIGNMENT if side.stack == "native" or fp8.asked(self.setup) else 1)
 
     @contextmanager
     def _running(self, job: Job) -> Iterator[Passes]:
@@ -233,7 +272,7 @@ class MegatronHarness(TorchHarness):
             yield Passes(recorder, self.readout(job), self.routers, watch, self.progress)
 
     def _stand_ins(self) -> AbstractContextManager:
-        return devices.stand_ins(self.device, self.collectives)
+        return devices.stand_ins(self.device)
 
 
 def _forget(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Nemotron-H in Megatron's `HybridModel`: its settings, its layers, and its Mamba forward pass."""
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from megatron.core.activations import squared_relu
 from megatron.core.inference.config import MambaInferenceStateConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.hybrid import hybrid_layer_specs
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
@@ -20,34 +22,53 @@ from certify.protocol import Setup, UsageError
 from harnesses.kernels import Kernels, StateBatch
 from harnesses.mamba import Mamba
 from harnesses.megatron.attention import packed_offsets
-from harnesses.megatron.compat.layers import torch_norm
-from harnesses.megatron.compat.mamba import Mixer, cached_states
+from harnesses.megatron.compat import mamba
+from harnesses.megatron.compat.layers import announce_use, torch_norm
 from harnesses.models import hybrid
 from harnesses.models.architecture import check_invariant, expert_count
 
 # Options under which Megatron would need its own Mamba kernels, and the value that we cover.
-COVERED_OPTIONS = {
-    "transformer_impl": "local",
-    "prefix_caching_mamba_gb": None,
-    "mamba_replay_ssm": False,
-    "mamba_inference_state_config": None,
-}
+INVARIANT_OPTIONS = {"prefix_caching_mamba_gb": None, "mamba_replay_ssm": False}
 
 
-def check_hybrid(setup: Setup, architecture: Any) -> None:
+def check_hybrid(setup: Setup, architecture: Any, device: torch.device) -> None:
     role, side = setup.role, setup.side
-    if side.stack != "invariant":
-        raise UsageError(
-            f"{setup.model.name} is a hybrid, which engine=megatron does not load under "
-            f"stack={side.stack}. Use {role}.stack=invariant."
-        )
-    check_invariant(architecture)
     hybrid.check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, architecture)
     if role == "generation":
         _check_stages(side, architecture.hybrid_override_pattern)
-    for key, value in COVERED_OPTIONS.items():
+    covered: dict[str, Any] = {"mamba_inference_state_config": None}
+    if side.stack == "invariant":
+        check_invariant(architecture)
+        covered |= INVARIANT_OPTIONS
+    else:
+        _check_own_kernels(setup, architecture, device)
+    for key, value in covered.items():
         if side.engine_options.get(key, value) != value:
             raise UsageError(f"{role}.options.{key} is not supported with a hybrid. Remove it.")
+
+
+def _check_own_kernels(setup: Setup, architecture: Any, device: torch.device) -> None:
+    role, stack = setup.role, setup.side.stack
+    gaps = hybrid.gaps(architecture) | {
+        "an epsilon other than 1e-5": architecture.layer_norm_epsilon != mamba.NORM_EPSILON,
+        "a convolution of another width than 4": architecture.conv_kernel != mamba.TAPS,
+    }
+    if missing := [gap for gap, present in gaps.items() if present]:
+        raise UsageError(
+            f"{setup.model.name} uses {' and '.join(missing)}, which engine=megatron does not "
+            f"load under stack={stack}. Use {role}.engine=transformers."
+        )
+    layers = setup.side.options.get("transformer_impl")
+    if lacking := mamba.missing_libraries() or ["a GPU"] * (device.type != "cuda"):
+        raise UsageError(
+            f"Megatron's own hybrid stack needs {' and '.join(lacking)} under {role}.stack="
+            f"{stack}. Install it on a node with a GPU, or use {role}.stack=invariant."
+        )
+    if layers == "local":
+        raise UsageError(
+            f"Megatron's own hybrid stack has no local layers. Remove {role}.options."
+            "transformer_impl."
+        )
 
 
 def _check_stages(side: Any, pattern: str) -> None:
@@ -107,7 +128,26 @@ class _FinalNorm:
         return torch_norm(**arguments)
 
 
-def stack_spec(architecture: Any) -> Any:
+def stack_spec(architecture: Any, layers: str, invariant: bool) -> Any:
+    """`layers` is Megatron's `transformer_impl`."""
+    if layers == "local":
+        return _local_spec(architecture)
+    if layers == "inference_optimized":
+        return hybrid_layer_specs.hybrid_inference_stack_spec
+    spec = hybrid_layer_specs.hybrid_stack_spec
+    if not invariant:
+        return spec
+    layer = spec.submodules.mamba_layer
+    mixer = _mixer(architecture, layer.submodules.mixer.submodules)
+    layer = replace(layer, submodules=replace(layer.submodules, mixer=mixer))
+    return replace(spec, submodules=replace(spec.submodules, mamba_layer=layer))
+
+
+def _mixer(architecture: Any, projections: Any) -> Any:
+    return ModuleSpec(mamba.Mixer, {"d_conv": architecture.conv_kernel}, projections)
+
+
+def _local_spec(architecture: Any) -> Any:
     """Megatron's own spec needs Transformer Engine. This one takes a GPT's local layers apart."""
     dense = get_gpt_layer_local_spec().submodules
     sparse = get_gpt_layer_local_spec(expert_count(architecture) or None).submodules
@@ -117,8 +157,7 @@ def stack_spec(architecture: Any) -> Any:
     def layer(kind: type, **parts: Any) -> Any:
         return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**parts))
 
-    projections = MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
-    mixer = ModuleSpec(Mixer, {"d_conv": architecture.conv_kernel}, projections)
+    mixer = _mixer(architecture, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
     layers = HybridStackSubmodules(
         mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(torch_norm, mixer, add)),
         attention_layer=layer(
@@ -153,13 +192,14 @@ def mamba_forward(
     projected, states = mixer.in_proj(hidden)[0], None
     length, sequences = projected.shape[:2]
     if inference_context is not None:
-        batch, states = cached_states(mixer, inference_context)
+        batch, states = mamba.cached_states(mixer, inference_context)
     elif packed_seq_params is not None:
         batch = StateBatch(packed_offsets(packed_seq_params))
     else:
         counted = torch.arange(sequences + 1, dtype=torch.int32, device=hidden.device)
         batch = StateBatch(counted * length)
     convolution = mixer.conv1d_weight, mixer.conv1d_bias
-    mamba = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
-    rows = mamba.mix(kernels, architecture, projected.transpose(0, 1).flatten(0, 1), batch, states)
+    announce_use(mixer.norm)
+    layer = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
+    rows = layer.mix(kernels, architecture, projected.transpose(0, 1).flatten(0, 1), batch, states)
     return mixer.out_proj(rows.view(sequences, length, -1).transpose(0, 1))

@@ -13,6 +13,7 @@ from torch import Tensor
 from harnesses import mamba
 from harnesses.kernels import Kernels
 from harnesses.megatron.attention import self_attention, use_attention
+from harnesses.megatron.compat.layers import widen_bias
 from harnesses.megatron.experts import Mixture, pack
 from harnesses.megatron.groups import gatherer
 from harnesses.megatron.hybrid import arithmetic_settings, mamba_forward
@@ -133,8 +134,7 @@ def install(
             operators |= {"route", "experts", "combine"}
             if hybrid:
                 replace_mlp(mlp.shared_experts)
-                # Casting the model rounds this buffer, and Megatron's router widens it again.
-                mlp.router.expert_bias.data = mlp.router.expert_bias.data.float()
+                widen_bias(mlp.router)
         elif not isinstance(mlp, IdentityOp):
             replace_mlp(mlp)
     for norm in norms:

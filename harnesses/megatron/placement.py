@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from certify.protocol import Setup
+from harnesses.megatron.defaults import PAD_EXPERTS
 from harnesses.megatron.settings import GRAPH_SETTINGS, Settings, resolve
 from harnesses.precision.side import sides_agree
 
@@ -20,7 +21,9 @@ def colocate(setup: Setup, architecture: Any, device: torch.device) -> tuple[boo
         return False, resolve(setup, architecture, device)
     generation = resolve(replace(setup, role="generation"), architecture, device)
     training = resolve(replace(setup, role="training"), architecture, device)
-    eager = {key: value for key, value in generation.model.items() if key not in GRAPH_SETTINGS}
+    # Padded experts stay padded in training, unless our own kernels route them.
+    apart = {*GRAPH_SETTINGS, *([PAD_EXPERTS] if setup.side.stack == "invariant" else [])}
+    eager = {key: value for key, value in generation.model.items() if key not in apart}
     shared = (
         (generation.fixed, eager) == (training.fixed, training.model)
         and sides_agree(setup.model)

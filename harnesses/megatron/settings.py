@@ -9,13 +9,15 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.inference.config import InferenceConfig
 from megatron.core.optimizer import OptimizerConfig
+from megatron.core.quantization.quant_config import RecipeConfig
 from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.tuning import set_deterministic_mode
 
 from certify.protocol import Setup, UsageError
+from harnesses.megatron import fp8
 from harnesses.megatron.compat import layers
+from harnesses.megatron.defaults import PAD_EXPERTS, default_sections
 from harnesses.megatron.shape import fixed_settings
-from harnesses.models import hybrid
-from harnesses.models.architecture import head_size
 
 SECTIONS = {
     "generation": {"model": TransformerConfig, "inference": InferenceConfig},
@@ -34,6 +36,8 @@ GRAPH_SETTINGS = (
 # The other settings of a model choose kernels, and the invariant stack replaces those.
 INVARIANT_SETTINGS = (
     *GRAPH_SETTINGS,
+    PAD_EXPERTS,
+    "moe_grouped_gemm",
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
     "recompute_granularity",
@@ -49,10 +53,8 @@ UNSUPPORTED = {
     "disaggregation_shards": "Disaggregated serving is not supported",
     "start_suspended": "certify never suspends the engine",
     "sampling_backend": "certify samples by itself, with keyed noise",
-    "logprobs_mode": "certify compares both raw and processed logprobs",
     "lr": "The learning rate is grpo.learning_rate",
 }
-MAX_REQUESTS = 512
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,29 @@ class Settings:
                 _check_type(field.name, values[field.name], field.type)
             if isinstance(field.default, Enum) and isinstance(values.get(field.name), str):
                 values[field.name] = type(field.default)[_member(field.default, values[field.name])]
+        if isinstance(values.get("quant_recipe"), dict):
+            values["quant_recipe"] = RecipeConfig.from_config_dict(values["quant_recipe"])
         return kind(**values)
+
+    def changed(self, given: dict[str, Any], kinds: dict[str, Any]) -> list[str]:
+        """The settings that are neither the user's nor Megatron's defaults."""
+        return sorted(
+            {
+                field.name
+                for name, section in self.sections.items()
+                for field in fields(kinds[name])
+                if field.name not in given and not _is_default(field, section)
+            }
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for section in self.sections.values() for key, value in section.items()}
+
+
+def _is_default(field: Any, section: dict[str, Any]) -> bool:
+    default = field.default
+    spellings = [default, default.name.lower()] if isinstance(default, Enum) else [default]
+    return section.get(field.name, default) in spellings
 
 
 def _check_type(name: str, value: Any, annotation: Any) -> None:
@@ -107,14 +128,9 @@ def _member(example: Enum, text: str) -> str:
 
 def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
     """Raise `UsageError` for whatever Megatron would refuse or ignore."""
-    role, fixed = setup.role, fixed_settings(setup, architecture, device)
-    sections = {"model": _model_defaults(setup, fixed, device)}
-    if role == "generation":
-        sections["inference"] = _inference_defaults(setup, architecture, fixed)
-    else:
-        sharded = {"use_distributed_optimizer": setup.rank.count > 1}
-        sections["ddp"] = sharded | {"grad_reduce_in_fp32": True}
-        sections["optimizer"] = sharded | {"weight_decay": 0.0}
+    role = setup.role
+    fixed = fixed_settings(setup, architecture, device) | fp8.model_settings(setup)
+    sections = default_sections(setup, architecture, fixed, device)
     names = {name: {it.name for it in fields(kind)} for name, kind in SECTIONS[role].items()}
     for key, value in setup.side.engine_options.items():
         owners = [name for name in names if key in names[name]]
@@ -123,16 +139,12 @@ def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
             sections[owner][key] = value
     settings = Settings(fixed, sections)
     if settings.graphs:
-        if role == "training" or device.type != "cuda":
-            raise UsageError(f"{role}.options.cuda_graph_impl is only for generation on a GPU.")
-        # A later pipeline stage gets its input outside the arguments that a whole graph copies.
-        scope = "block" if setup.side.layout.pp == 1 else "layer"
-        graph_defaults = {"inference_cuda_graph_scope": scope, "inference_rng_tracker": True}
-        if setup.side.stack == "invariant":  # Nothing tunes itself, so one pass compiles it all.
-            graph_defaults["cuda_graph_warmup_steps"] = 1
-        sections["model"] = graph_defaults | sections["model"]
-        sections["inference"].setdefault("num_cuda_graphs", 4)
+        _check_graphs(setup, settings, device)
+    fp8.check_settings(setup, settings.as_json())
     _check_libraries(setup, settings, device)
+    _check_sequence_parallel(setup, settings)
+    if settings.model.get("batch_invariant_mode") and fixed.get("is_hybrid_model"):
+        set_deterministic_mode(True)  # Megatron's error asks for a variable that it does not read.
     try:
         for name, kind in SECTIONS[role].items():
             settings.build(name, kind, **(fixed if name == "model" else {}))
@@ -157,72 +169,29 @@ def _check_budgets(inference: dict[str, Any], tp: int) -> None:
         )
 
 
-def _model_defaults(setup: Setup, fixed: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    stack, generating = setup.side.stack, setup.role == "generation"
-    with_te = stack == "native" or (stack == "stock" and layers.HAVE_TE and device.type == "cuda")
-    defaults: dict[str, Any] = {"transformer_impl": "transformer_engine" if with_te else "local"}
-    if moe := "num_moe_experts" in fixed:
-        defaults |= {
-            "moe_grouped_gemm": with_te,
-            "moe_token_dispatcher_type": "alltoall",
-            "moe_router_load_balancing_type": "none",
-        }
-        # Megatron's defaults here set aside memory for kernels that only `native` runs.
-        if stack != "native" or setup.side.layout.ep * setup.side.layout.etp == 1:
-            defaults["inference_moe_token_dispatcher_type"] = "nccl"
-        if stack != "native":
-            defaults["inference_grouped_gemm_backend"] = "torch"
-    if stack == "native":
-        defaults |= {
-            "batch_invariant_mode": True,
-            "attention_backend": "flash",
-            "flash_attention_version": 3 if layers.FLASH_VERSIONS[:1] == [3] else 4,
-            "bias_activation_fusion": True,
-        }
-        if generating:
-            defaults["transformer_impl"] = "inference_optimized"
-    # A graph cannot hold a wait for the host, as in gloo or in per-expert products.
-    waits = moe and (stack == "stock" or (stack == "invariant" and _loops_over_experts(setup)))
-    on_own_gpus = device.type == "cuda" and setup.rank.count <= torch.cuda.device_count()
-    if generating and on_own_gpus and not waits:
-        defaults["cuda_graph_impl"] = "local"
-    return defaults
+def _check_graphs(setup: Setup, settings: Settings, device: torch.device) -> None:
+    if setup.role == "training" or device.type != "cuda":
+        raise UsageError(f"{setup.role}.options.cuda_graph_impl is only for generation on a GPU.")
+    optimised = settings.model["transformer_impl"] == "inference_optimized"
+    if setup.side.layout.ep > 1 and bool(settings.model.get(PAD_EXPERTS)) == optimised:
+        raise UsageError(
+            f"With CUDA graphs and expert parallelism, Megatron needs {PAD_EXPERTS} on all but its "
+            f"inference_optimized layers, which refuse it. Remove generation.options.{PAD_EXPERTS}."
+        )
 
 
-def _loops_over_experts(setup: Setup) -> bool:
-    return setup.config.expert_slices > 1 or "linear" in setup.side.kernels
-
-
-def _inference_defaults(setup: Setup, architecture: Any, fixed: dict[str, Any]) -> dict[str, Any]:
-    side, context = setup.side, architecture.max_position_embeddings
-    # FlashAttention 2 reads pages of 256 tokens only.
-    block = 32 if side.stack == "invariant" or "attention" in side.kernels else 256
-    tokens = max(context + 2 * block, MAX_REQUESTS * max(block, 64))
-    if setup.timed:
-        tokens = max(context, setup.config.bench.cache_tokens(block)) + 2 * block
-    kv_heads = max(1, architecture.num_key_value_heads // side.layout.tp)
-    stage = -(-architecture.num_hidden_layers // side.layout.pp)
-    unit, state_bytes = 64 * side.layout.tp, 0
-    requests = MAX_REQUESTS // unit * unit
-    if is_hybrid := hybrid.is_hybrid(architecture):
-        requests = -(-hybrid.most_requests(setup.config.suite) // unit) * unit
-        asked, pattern = side.options.get("max_requests"), architecture.hybrid_override_pattern
-        slots = (asked if isinstance(asked, int) else requests) + 1  # One serves idle passes.
-        each = pattern.count(hybrid.MAMBA) * hybrid.state_bytes(architecture, side.layout.tp)
-        state_bytes = slots * each
-        stage = pattern.count(hybrid.ATTENTION)
-    token_bytes = 2 * stage * kv_heads * head_size(architecture) * fixed["params_dtype"].itemsize
-    return {
-        "block_size_tokens": block,
-        "buffer_size_gb": (tokens * token_bytes + state_bytes) / 2**30,
-        "max_requests": requests,
-        "max_tokens": 8192 // unit * unit,
-        "max_sequence_length": context,
-        "enable_chunked_prefill": True,
-        "enable_prefix_caching": not is_hybrid,
-        "async_sched_mode": "legacy",
-        "gc_mode": "default",
-    }
+def _check_sequence_parallel(setup: Setup, settings: Settings) -> None:
+    """Megatron asserts these only as it builds or runs the model."""
+    role, side = setup.role, setup.side
+    if side.layout.tp == 1 or side.layout.sequence_parallel or side.stack == "invariant":
+        return
+    optimised = settings.model["transformer_impl"] == "inference_optimized"
+    if optimised or (role == "training" and "num_moe_experts" in settings.fixed):
+        what = "inference_optimized layers" if optimised else "experts in training"
+        raise UsageError(
+            f"Megatron's {what} need sequence parallelism at {role}.layout.tp={side.layout.tp}. "
+            f"Set {role}.layout.sequence_parallel=true."
+        )
 
 
 def _check_option(
@@ -231,6 +200,8 @@ def _check_option(
     where = f"{setup.role}.options.{key}"
     if key in UNSUPPORTED:
         raise UsageError(f"{UNSUPPORTED[key]}. Remove {where}.")
+    if key == "logprobs_mode" and setup.side.stack == "invariant":
+        raise UsageError(f"Under stack=invariant, logprobs come from our kernel. Remove {where}.")
     if key in fixed or key == "batch_invariant_mode":
         raise UsageError(f"{where} follows from model, layout, precision and stack. Set those.")
     if not owners:

@@ -19,9 +19,9 @@ LLAMA3_ROPE = {
 }
 
 
-def check_model(setup: Setup, architecture: Any) -> None:
+def check_model(setup: Setup, architecture: Any, device: torch.device) -> None:
     if is_hybrid(architecture):
-        check_hybrid(setup, architecture)
+        check_hybrid(setup, architecture, device)
         return
     kind, rope = architecture.model_type, architecture.rope_parameters
     if kind not in MODEL_TYPES:

@@ -4,6 +4,7 @@ The paths are the same for local, Transformer Engine and `inference_optimized` l
 fuse a norm into the linear after it, and leave an identity in the norm's place.
 """
 
+from harnesses.megatron.compat.mamba import projects_batch_first
 from harnesses.tracing.points import Site
 
 LAYER = {
@@ -22,7 +23,7 @@ LAYER = {
     "mlp.shared_experts.linear_fc1": Site(outputs=("up",)),
     "mlp.shared_experts.linear_fc2": Site(("activation",), ("down",)),
     "norm": Site(("input",), ("norm",), needs="weight"),
-    "mixer.in_proj": Site(outputs=("projected",)),
-    "mixer.out_proj": Site(("gated_norm",), ("o",)),
+    "mixer.in_proj": Site(outputs=("projected",), transposed=projects_batch_first),
+    "mixer.out_proj": Site(("gated_norm",), ("o",), transposed=projects_batch_first),
 }
 HEAD = dict.fromkeys(("final_layernorm", "final_norm"), Site(("input",), ("final_norm",)))

@@ -30,9 +30,8 @@ class Trainer:
         config.finalize_model_grads_func = finalize_model_grads
         if ddp.overlap_grad_reduce:
             config.no_sync_func = self.model.no_sync
-        # Its hooks would start another gather in the middle of a scoring pass.
-        if ddp.overlap_param_gather:
-            self.model.disable_forward_pre_hook(param_sync=False)
+        # The wrapper's hooks then gather a step's new parameters during the next forward pass.
+        self.gathers_late: bool = ddp.overlap_param_gather
 
     def step(
         self, scoring: Scoring, advantages: Sequence[float], old: Sequence[Completion]
@@ -54,6 +53,4 @@ class Trainer:
         if not self.optimizer.step()[0]:
             raise RuntimeError("Megatron's optimizer skipped the step.")
         self.optimizer.zero_grad()
-        if self.model.ddp_config.overlap_param_gather:
-            self.model.start_param_sync(force_sync=True)
         return completions

@@ -1,13 +1,14 @@
 """Where each tensor of a Hugging Face checkpoint lies in one rank's shards."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harnesses.megatron.compat.fp8 import Fp8Weight
 from harnesses.megatron.compat.layers import expert_weights, norm_weight
 from harnesses.megatron.groups import gather
 from harnesses.models.architecture import head_size
@@ -32,6 +33,7 @@ class Placement:
     start: int
     run: int
     period: int
+    fp8: Fp8Weight | None = field(default=None, kw_only=True)  # Megatron's own storage, if any.
 
     @property
     def shape(self) -> list[int]:
@@ -40,7 +42,7 @@ class Placement:
         return shape
 
     def read(self) -> Tensor:
-        joined = storage.read(self.parameter)
+        joined = self.fp8.read() if self.fp8 else storage.read(self.parameter)
         if self.group is not None:
             joined = gather(self.group, joined, self.dim)
         if self.run == self.length:
@@ -52,7 +54,10 @@ class Placement:
         size = shard.shape[self.dim]
         ours, places = self._indices(0 if self.group is None else self.group.rank() * size, size)
         values = tensor.to(shard).index_select(self.dim, ours)
-        storage.write(self.parameter, self.dim, places, values)
+        if self.fp8:
+            self.fp8.write(self.dim, places, values)
+        else:
+            storage.write(self.parameter, self.dim, places, values)
 
     def _indices(self, first: int, size: int) -> tuple[Tensor, Tensor]:
         pattern = self.length, self.start, self.run, self.period
@@ -109,29 +114,35 @@ def placements(network: Any, architecture: Any) -> dict[str, Placement]:
 
 
 def _layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
-    norm = norm_weight(layer.input_layernorm, layer.self_attention.linear_qkv)
-    yield "input_layernorm.weight", _plain(norm)
+    yield "input_layernorm.weight", _attention_norm(layer)
     yield from _attention("self_attn", layer, groups, architecture)
-    norm = norm_weight(layer.pre_mlp_layernorm, getattr(layer.mlp, "linear_fc1", None))
-    yield "post_attention_layernorm.weight", _plain(norm)
+    yield "post_attention_layernorm.weight", _mlp_norm(layer)
     yield from _feed_forward("mlp", layer, groups)
 
 
 def _hybrid_layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
     if hasattr(layer, "mixer"):
-        yield "norm.weight", _plain(layer.norm.weight)
+        yield "norm.weight", _plain(norm_weight(layer.norm, layer.mixer.in_proj))
         yield from _mamba(layer.mixer, groups.tp)
     elif hasattr(layer.self_attention, "linear_qkv"):
-        yield "norm.weight", _plain(layer.input_layernorm.weight)
+        yield "norm.weight", _attention_norm(layer)
         yield from _attention("mixer", layer, groups, architecture)
     else:
-        yield "norm.weight", _plain(layer.pre_mlp_layernorm.weight)
+        yield "norm.weight", _mlp_norm(layer)
         yield from _feed_forward("mixer", layer, groups)
         if layer.is_moe_layer:
             yield "mixer.gate.e_score_correction_bias", _plain(layer.mlp.router.expert_bias)
             shared = layer.mlp.shared_experts
             weights = shared.linear_fc1.weight, shared.linear_fc2.weight
             yield from _mlp("mixer.shared_experts", *weights, groups.tp)
+
+
+def _attention_norm(layer: Any) -> Placement:
+    return _plain(norm_weight(layer.input_layernorm, layer.self_attention.linear_qkv))
+
+
+def _mlp_norm(layer: Any) -> Placement:
+    return _plain(norm_weight(layer.pre_mlp_layernorm, getattr(layer.mlp, "linear_fc1", None)))
 
 
 def _mamba(mixer: Any, group: Any) -> Iterator[tuple[str, Placement]]:

@@ -16,20 +16,25 @@ BLACKWELL = 10  # The first compute capability with an MXFP8 matmul.
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def check_recipe(setup: Setup, device: torch.device) -> list[str]:
+def check_recipe(setup: Setup, device: torch.device, engine_quantises: bool) -> list[str]:
     """Refuse what this side cannot quantise, and return the substitutions for what it can."""
     role, side, modules = setup.role, setup.side, _modules(setup)
+    if side.stack != "invariant" and role in setup.model.fp8:
+        cannot = f"{role}.stack={side.stack} cannot run precision.recipe"
+        emulate = f"{role}.stack=invariant, which emulates MXFP8"
+        if not engine_quantises:
+            raise UsageError(
+                f"{cannot}: only Megatron takes a precision file for its own kernels. Use "
+                f"{role}.engine=megatron, or {emulate}."
+            )
+        # Launching Megatron's MXFP8 matmul on such a GPU destroys the CUDA context.
+        if setup.model.fp8[role].format == "mxfp8" and not _has_mxfp8(device):
+            raise UsageError(
+                f"{cannot}: {device_name(device)} has no MXFP8 matmul, which needs a Blackwell "
+                f"GPU. Use {emulate}, or a blockwise recipe on Hopper."
+            )
     if not modules:
         return []
-    if side.stack != "invariant":
-        reason = f"certify applies recipes only to its own kernels, not to {side.stack} ones"
-        # Launching Megatron's MXFP8 matmul on such a GPU destroys the CUDA context.
-        if side.stack == "native" and not _has_mxfp8(device):
-            reason = f"{device_name(device)} has no MXFP8 matmul, which needs a Blackwell GPU"
-        raise UsageError(
-            f"{role}.stack={side.stack} cannot run precision.recipe: {reason}. Use "
-            f"{role}.stack=invariant, which emulates MXFP8."
-        )
     if "experts" in side.kernels and any(".experts." in path for path in modules):
         raise UsageError(
             f"{role}.kernels.experts would bypass precision.recipe. Replace grouped_linear or the "
@@ -51,7 +56,8 @@ def refits(setup: Setup) -> bool:
 
 def sides_agree(model: Model) -> bool:
     """Whether one model can serve both sides."""
-    return model.mxfp8.get("generation") == model.mxfp8.get("training")
+    generation, training = (model.fp8.get(role) for role in ("generation", "training"))
+    return generation == training
 
 
 def as_both_store(model: Model, name: str, tensor: Tensor) -> Tensor:
@@ -85,7 +91,8 @@ def _joined(formats: tuple[str, ...]) -> str:
 
 
 def _modules(setup: Setup) -> dict[str, str]:
-    return setup.model.mxfp8.get(setup.role, {})
+    """Those whose MXFP8 our kernels emulate."""
+    return setup.model.mxfp8.get(setup.role, {}) if setup.side.stack == "invariant" else {}
 
 
 def _has_mxfp8(device: torch.device) -> bool:

@@ -1,5 +1,6 @@
 """The values between a decoder's operators, named alike for every engine and layout."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,8 @@ class Site:
     outputs: tuple[str, ...] = ()
     rerun: bool = True  # On one rank, calling it again with other rows is safe and meaningful.
     needs: str | None = None  # A module without this attribute is an identity, and has no outputs.
+    # Asked of its parent: whether its first two dimensions are the other way round in this pass.
+    transposed: Callable[[Any], bool] | None = None
 
 
 def model_points(config: Any) -> list[Point]:

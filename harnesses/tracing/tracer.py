@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
@@ -41,6 +42,14 @@ class Frame:
     seen: NDArray[np.bool_]
 
 
+def _in_pass_order(
+    swapped: Callable[[], bool], hook: Callable[..., None], module: Any, *values: Any
+) -> None:
+    if swapped():
+        values = tree_map_only(Tensor, lambda it: it.transpose(0, 1).contiguous(), values)
+    hook(module, *values)
+
+
 class Tracer:
     def __init__(self, harness: TorchHarness, sites: Any, watched: dict[int, int]) -> None:
         self.sites = sites
@@ -65,6 +74,10 @@ class Tracer:
             for path, module, layer, site in self._sites():
                 where = path, layer, site
                 before, after = partial(self.enter, *where), partial(self.leave, *where)
+                if site.transposed:
+                    parent = harness.network.get_submodule(path.rpartition(".")[0])
+                    swapped = partial(site.transposed, parent)
+                    before, after = (partial(_in_pass_order, swapped, it) for it in (before, after))
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(after))
             # A network that the sides share calls the trainer's kernels.

@@ -46,6 +46,18 @@ def check_version() -> None:
         raise UsageError(f"Transformers is {transformers.__version__}. Install {OLDEST} or later.")
 
 
+def warp(logits: torch.Tensor, temperature: float, top_k: int | None, top_p: float) -> torch.Tensor:
+    """What `generate` does to logits before it samples."""
+    warpers = transformers.LogitsProcessorList()
+    if temperature != 1:
+        warpers.append(transformers.TemperatureLogitsWarper(temperature))
+    if top_k is not None:
+        warpers.append(transformers.TopKLogitsWarper(top_k))
+    if top_p < 1:
+        warpers.append(transformers.TopPLogitsWarper(top_p))
+    return warpers(None, logits.float())
+
+
 @contextmanager
 def template_date(date: datetime) -> Iterator[None]:
     """Stop the clock of chat templates. Newer releases take no function as a template variable."""

@@ -28,6 +28,7 @@ from harnesses.models.architecture import check_invariant, expert_count
 from harnesses.models.hybrid import is_hybrid
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
+from harnesses.readout import OUR_DRAW
 from harnesses.recorder import Recorder
 from harnesses.transformers import compat
 from harnesses.transformers.caches import PrefixCache, can_rearrange
@@ -44,6 +45,10 @@ STOCK_OPTIONS = {
     "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
     "experts_implementation": ("grouped_mm", "batched_mm", "eager"),
 }
+STOCK_LOGPROBS = (
+    "the model returns logits, which went through Transformers' warpers and PyTorch's "
+    "log_softmax: an RL framework's own may round otherwise"
+)
 # These need a cache that can be cut at any token, and layers that keep no other state.
 FULL_ATTENTION_ONLY: frozenset[Feature] = frozenset(
     {"packing", "arrivals", "chunked_prefill", "prefix_cache", "preemption"}
@@ -66,6 +71,11 @@ class TransformersHarness(TorchHarness):
         compat.check_version()
         super().__init__(setup, progress)
         self._check_settings()
+        self.truncate = compat.warp
+        if setup.role == "generation":
+            self.unlike_a_job = [OUR_DRAW, "certify's decoding loop stands in for generate()"]
+        elif not self.invariant:
+            self.unlike_a_job = [STOCK_LOGPROBS]
         self._optimizer: MasterAdam | None = None
         self.prefixes = PrefixCache() if can_rearrange(self.architecture) else None
         if self.prefixes is None:

@@ -77,7 +77,7 @@ class Reference:
         """Score the job in one batch, holding one layer's weights at a time."""
         # A container may have switched TF32 on, which would blur the float32 reference.
         torch.set_float32_matmul_precision("highest")
-        mxfp8 = self.model.mxfp8.get("training") if dtype != "fp32" else None
+        fp8 = self.model.fp8.get("training") if dtype != "fp32" else None
         network = empty_model(self.model, platform.DTYPES[dtype], self.device).eval()
         weights, base = Weights(self.model), network.base_model
         paths = {module: path for path, module in network.named_modules()}
@@ -90,7 +90,7 @@ class Reference:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
         readout = Readout(job.sampling, self.architecture.vocab_size, kernels=None)
-        with RoundedLinears(network, mxfp8) if mxfp8 else nullcontext():
+        with RoundedLinears(network, fp8) if fp8 else nullcontext():
             completions, _ = teacher_force(Forward(network), job.requests, readout)
         self.progress(job.tokens)
         return completions

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from certify.protocol import Capabilities, Job, Lap, Outcome, Progress, Setup, UsageError, Work
-from harnesses import distributed
 from harnesses.base import TorchHarness
 from harnesses.models.architecture import check_invariant, expert_count
 from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
+from harnesses.readout import OUR_DRAW
 from harnesses.vllm import compat, invariant, settings
 from harnesses.vllm.precision import quantise_model
 from harnesses.vllm.probes import RouteLog, WatchedCalls
@@ -67,6 +67,12 @@ class VllmHarness(TorchHarness):
                 most_rows=config.scheduler_config.max_num_batched_tokens,
                 most_tokens=config.model_config.max_model_len,
             )
+        chosen = settings.defaults(setup, self.architecture).keys() - setup.side.options.keys()
+        self.unlike_a_job = [
+            OUR_DRAW,
+            "certify steps the engine in each rank's process, without vLLM's executors or server",
+            f"certify's defaults stand in for vLLM's: {', '.join(sorted(chosen))}",
+        ]
         self._stepper: Stepper | None = None
         self._routes: RouteLog | None = None
         self._watched: list[WatchedCalls] = []
@@ -121,13 +127,10 @@ class VllmHarness(TorchHarness):
         from harnesses.vllm import timing, weights
 
         if self.setup.rank.count > 1:
-            self.collectives = distributed.join(self.setup.rank, self.device)
-            if self.device.type == "cuda" and self.collectives != "nccl":
-                raise UsageError(
-                    f"vLLM needs a GPU for each of its {self.setup.rank.count} ranks, but some "
-                    "share one. Use a smaller generation.layout."
-                )
+            self.join_ranks()
         with settings.engine_config(self.setup, self.architecture) as config:
+            if self.shares_gpus:
+                settings.do_without_peers(config)
             config.device_config.device = self.device  # A lone rank's executor takes its index.
             weights.load_with(partial(self._fill, config.scheduler_config.max_num_batched_tokens))
             self.engine = LLMEngine(config, Executor.get_class(config), log_stats=False)

@@ -18,7 +18,7 @@ from harnesses.vllm import plugin
 
 LOAD_FORMAT = "certify"
 # Enough for the suites' largest batch, longest prefill and fullest cache.
-DEFAULTS = {"max_num_seqs": 384, "max_num_batched_tokens": 8192, "logprobs_mode": "raw_logprobs"}
+DEFAULTS = {"max_num_seqs": 384, "max_num_batched_tokens": 8192}
 CACHE_TOKENS = 36_864  # Outside `quick`, which expects nothing of the cache.
 LONGEST_PROMPT = 8192  # Of those that certify makes up, outside `full`.
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
@@ -116,7 +116,6 @@ def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
         "pipeline_parallel_size": layout.pp,
         "enable_expert_parallel": layout.ep > 1,
         "distributed_executor_backend": "uni",
-        "async_scheduling": False,
         "disable_log_stats": True,
     }
     if layout.ranks > 1:
@@ -124,16 +123,29 @@ def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
 
         fixed["distributed_executor_backend"] = RankExecutor
     _check_options(options, fixed, [field.name for field in dataclasses.fields(EngineArgs)])
-    defaults = DEFAULTS | _hybrid_defaults(setup, architecture) | _memory(setup, architecture)
-    if options.get("enable_chunked_prefill") is False:
-        del defaults["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
     try:
-        return EngineArgs(**defaults | options | fixed).create_engine_config()
+        return EngineArgs(**defaults(setup, architecture) | options | fixed).create_engine_config()
     except UsageError:
         raise
     except (ValueError, TypeError, AttributeError, KeyError, NotImplementedError) as error:
         reason = " ".join(str(error).split())[:400]
         raise UsageError(f"vLLM refuses this model, layout or options: {reason}") from None
+
+
+def defaults(setup: Setup, architecture: Any) -> dict[str, Any]:
+    """Where certify's differ from vLLM's."""
+    chosen = DEFAULTS | _hybrid_defaults(setup, architecture) | _memory(setup, architecture)
+    if setup.side.options.get("enable_chunked_prefill") is False:
+        del chosen["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
+    if setup.timed:  # A stopwatch cannot tell prefill from decode in passes that overlap.
+        chosen["async_scheduling"] = False
+    return chosen
+
+
+def do_without_peers(config: Any) -> None:
+    """For ranks that share a GPU. These collectives map each other's memory."""
+    config.parallel_config.disable_custom_all_reduce = True
+    os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
 
 
 def features(config: Any) -> frozenset[Feature]:

@@ -1,13 +1,10 @@
-"""Megatron assumes CUDA and NCCL. These stand-ins let it run on a CPU, and over gloo."""
+"""Megatron assumes CUDA. These stand-ins let it run on a CPU, over gloo."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.inference import communication_utils
 from megatron.core.inference.contexts import dynamic_context
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
@@ -18,30 +15,19 @@ from harnesses.megatron.compat import patched
 
 FACTORIES = ("empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
 Patches = list[tuple[object, str, Any]]
-
-
-def substitutions(device: torch.device, collectives: str | None) -> list[str]:
-    if device.type == "cpu":
-        return ["Megatron runs on the CPU, with stand-ins for torch.cuda and no CUDA graphs"]
-    if collectives == "gloo":
-        return ["Megatron's ranks share a GPU, so its messages are staged through the host"]
-    return []
+ON_CPU = "Megatron runs on the CPU, with stand-ins for torch.cuda and no CUDA graphs"
 
 
 @contextmanager
-def stand_ins(device: torch.device, collectives: str | None) -> Iterator[None]:
+def stand_ins(device: torch.device, collectives: str | None = None) -> Iterator[None]:
+    """The device decides the `collectives`: gloo on a CPU, and NCCL on a GPU."""
+    if (device.type, collectives) in (("cuda", "gloo"), ("cpu", "nccl")):
+        raise ValueError(f"Megatron cannot use {collectives} on {device.type}.")
     with ExitStack() as stack:
-        patches: Patches = []
         if device.type == "cpu":
-            patches = _cpu_patches()
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if collectives == "gloo":  # The CPU needs neither, but this way its tests run them.
-            patches += [
-                (dist, "batch_isend_irecv", _staged_sends),
-                (param_and_grad_buffer, "_coalescing_manager", _one_by_one),
-            ]
-        for patch in patches:
-            stack.enter_context(patched(*patch))
+            for patch in _cpu_patches():
+                stack.enter_context(patched(*patch))
         yield
 
 
@@ -102,33 +88,3 @@ def _uncached_angles(module: Any, length: int, offset: int, *_: Any) -> Any:
 
 def _already_on_cpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
     return value.numpy() if as_numpy and torch.is_tensor(value) else value
-
-
-@contextmanager
-def _one_by_one(*_: Any, **__: Any) -> Iterator[_Done]:
-    """Gloo's coalesced collectives crash on CUDA tensors. Finish each one by itself instead."""
-    with ExitStack() as stack:
-        for owner, name in [
-            (param_and_grad_buffer, "dist_all_gather_func"),
-            (param_and_grad_buffer, "dist_reduce_scatter_func"),
-            (dist, "all_reduce"),
-        ]:
-            stack.enter_context(patched(owner, name, partial(_finished, getattr(owner, name))))
-        yield _Done()
-
-
-def _finished(collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if (work := collective(*arguments, **options)) is not None:
-        work.wait()
-    return work
-
-
-def _staged_sends(operations: list[Any]) -> list[Any]:
-    """Gloo sends and receives host memory only. All are posted before any is waited for."""
-    staged = [operation.tensor.detach().cpu().contiguous() for operation in operations]
-    works = [it.op(host, it.peer, it.group) for it, host in zip(operations, staged, strict=True)]
-    for operation, host, work in zip(operations, staged, works, strict=True):
-        work.wait()
-        if operation.op is dist.irecv:
-            operation.tensor.detach().copy_(host)
-    return []

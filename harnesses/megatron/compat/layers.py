@@ -60,6 +60,27 @@ def expert_weights(experts: Any, linear: str) -> list[torch.nn.Parameter]:
     return [getattr(grouped, f"weight{index}") for index in range(experts.num_local_experts)]
 
 
+def expert_linears(experts: Any) -> list[Any]:
+    """The modules that own the experts' weights."""
+    owners = getattr(experts, "local_experts", [experts])
+    return [it._modules[linear] for it in owners for linear in ("linear_fc1", "linear_fc2")]
+
+
+def announce_use(module: Any) -> None:
+    """Run the pre-hooks of a module whose weights are about to be read without calling it.
+
+    Under `overlap_param_gather`, these gather what the other ranks' optimizers have updated.
+    """
+    for key, hook in [*module._forward_pre_hooks.items()]:
+        hook(module, (), {}) if key in module._forward_pre_hooks_with_kwargs else hook(module, ())
+
+
+def widen_bias(router: Any) -> None:
+    """Casting a model rounds this buffer. Megatron widens it again, but only once it routes."""
+    if router.expert_bias is not None:
+        router.expert_bias.data = router.expert_bias.data.float()
+
+
 def norm_weight(norm: Any, linear: Any) -> torch.nn.Parameter:
     """Transformer Engine keeps a norm's weight in the linear that follows it."""
     return norm.weight if hasattr(norm, "weight") else linear.layer_norm_weight

@@ -3,12 +3,33 @@
 from typing import Any
 
 import torch
+from megatron.core.inference.utils import InferenceMode
 from megatron.core.ssm import mamba_context_parallel, mamba_mixer
 from torch.nn.functional import pad
 
 from harnesses.kernels import StateBatch
 from harnesses.mamba import States
 from harnesses.megatron.compat import patched, require
+from harnesses.megatron.compat.layers import HAVE_TE
+
+# `MambaMixer` has the first built in, and Megatron's own specs leave it the second.
+NORM_EPSILON, TAPS = 1e-5, 4
+
+
+def missing_libraries() -> list[str]:
+    """Of those that Megatron's own hybrid stack needs."""
+    found = {
+        "Transformer Engine": HAVE_TE,
+        "mamba-ssm": mamba_mixer.HAVE_MAMBA_SSM,
+        "causal-conv1d": mamba_mixer.causal_conv1d_fn is not None,
+    }
+    return [name for name, present in found.items() if not present]
+
+
+def projects_batch_first(mixer: Any) -> bool:
+    """Whether its two projections see [batch, length, hidden] in this forward pass."""
+    own_forward = "forward" not in vars(mixer)
+    return own_forward and mixer._use_batch_first_ssm(InferenceMode.is_active())
 
 
 class Mixer(mamba_mixer.MambaMixer):

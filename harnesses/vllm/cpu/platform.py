@@ -46,7 +46,6 @@ class TorchCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "harnesses.vllm.cpu.worker.TorchCpuWorker"
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or CACHE_BYTES
-        vllm_config.scheduler_config.async_scheduling = False
         vllm_config.kernel_config.enable_jit_warmup = False
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE

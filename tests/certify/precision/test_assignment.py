@@ -15,6 +15,7 @@ from tests.harnesses.precision.recipes import (
     matcher,
     write_recipe,
 )
+from tests.inline import on_both_sides
 
 
 def assigned(name, *overrides):
@@ -72,7 +73,7 @@ def test_matchers_that_take_no_effect_are_flagged_with_the_reason(tmp_path):
     assert found.idle_matchers == {
         "forgotten": "is disabled: it lacks `enabled: true`",
         "local": "matches no module",
-        "weak": "names MXFP8, but lacks `override_nonquantized_autocast: true`",
+        "weak": "names FP8, but lacks `override_nonquantized_autocast: true`",
     }
 
 
@@ -94,7 +95,6 @@ def test_a_recipe_that_quantises_nothing_is_refused(setting, reason):
         ({"fp4_quantization_recipe": "nvfp4"}, "in NVFP4 a row's scale .* cannot be invariant"),
         ({"fp8_quantization_recipe": "tensorwise"}, "per-tensor FP8 .* cannot be invariant"),
         ({"fp8_quantization_recipe": "delayed"}, "earlier batches"),
-        ({"fp8_quantization_recipe": "blockwise"}, "no kernels for blockwise"),
         ({"fp8_quantization_recipe": "MXFP8"}, "Use mxfp8"),
         (MXFP8 | {"fp8_params": True}, "Did you mean fp8_param"),
         (MXFP8 | {"fp8_param": "false"}, "without quotes"),
@@ -135,3 +135,32 @@ def test_check_names_a_matcher_that_quantises_one_side_alone():
 def test_a_mistyped_name_gets_a_suggestion():
     with pytest.raises(UsageError, match="Did you mean routed-experts-mxfp8"):
         of_file("routed-expert-mxfp8")
+
+
+def checked(recipe, *overrides):
+    chosen = load_config("tiny-moe", [f"precision.recipe={recipe}", *overrides])
+    assignment = assign(chosen.precision, resolve_model(chosen.model))
+    assignment.check(chosen)
+    return assignment
+
+
+def test_blockwise_fp8_needs_an_engines_own_kernels():
+    with pytest.raises(UsageError, match="blockwise FP8 of generation, and certify has no kernels"):
+        checked("routed-experts-blockwise")
+    assignment = checked("routed-experts-blockwise", *on_both_sides("stack=stock"))
+    assert {plan.format for plan in assignment.fp8.values()} == {"blockwise"}
+    assert not assignment.mxfp8
+
+
+def test_blockwise_storage_on_one_side_cannot_be_refitted(tmp_path):
+    computed = MXFP8 | {"fp8_quantization_recipe": "blockwise"}
+    recipe = by_pattern(tmp_path, {"*fc1": config(computed, computed | {"fp8_param": True})})
+    assert checked(recipe, *on_both_sides("stack=stock")).fp8["generation"].stored
+    with pytest.raises(UsageError, match="on one side alone"):
+        checked(recipe, *on_both_sides("stack=stock"), "steps=1")
+
+
+def test_one_side_has_one_fp8_format(tmp_path):
+    blockwise = MXFP8 | {"fp8_quantization_recipe": "blockwise"}
+    with pytest.raises(UsageError, match="mixes MXFP8 and blockwise"):
+        of_file(by_pattern(tmp_path, {"*fc1": config(MXFP8), "*fc2": config(blockwise)}))

@@ -1,10 +1,7 @@
 """An update is only real if every rank's shard gets the gradient of the whole loss."""
 
-from unittest import mock
-
 import pytest
 import torch
-import torch.distributed as dist
 
 from certify.inputs.model import resolve_model
 from certify.protocol import Job, Request, Schedule, Setup
@@ -43,9 +40,7 @@ def compare_gradients(rank, config, plain, padding):
     replace_weights_with_gradients(expected)
     harness = loaded(MegatronHarness, config, "training", rank)
     job = Job(REQUESTS, config.sampling, Schedule(2, gradients=True, padding=padding))
-    # On a shared GPU, gloo's coalesced collectives would crash.
-    with mock.patch.object(dist.ProcessGroup, "allreduce_coalesced", side_effect=AssertionError):
-        harness.update(job, ADVANTAGES, old)
+    harness.update(job, ADVANTAGES, old)
     for parameter in harness.network.parameters():
         parameter.data.copy_(parameter.main_grad)
     moved = 0

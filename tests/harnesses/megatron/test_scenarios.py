@@ -1,7 +1,9 @@
 """Schedules, stacks and routing in Megatron's real engine."""
 
 import pytest
+from safetensors.numpy import load_file
 
+from certify.report import EVIDENCE_FILE
 from tests.faults.running import only
 from tests.harnesses.megatron.forked import (
     OUR_ATTENTION,
@@ -25,7 +27,7 @@ def observed(report, name, role="generation"):
     "more",
     [
         pytest.param([], id="one-rank"),
-        pytest.param(["generation.options.async_sched_mode=async"], id="async", marks=slow),
+        pytest.param(["generation.options.async_sched_mode=legacy"], id="legacy", marks=slow),
         pytest.param(layouts(pp=2), id="pp", marks=slow),
         pytest.param(layouts(ep=2), id="ep", marks=slow),
         pytest.param(layouts(tp=2, sequence_parallel=True), id="sp", marks=slow),
@@ -76,3 +78,13 @@ def test_recomputed_layers_change_no_bit(tmp_path):
     report = run_small(tmp_path / "run", *recompute, "steps=1", model="tiny-moe")
     assert_certified(report)
     assert report.refits[1].moved > report.refits[1].tensors / 2
+
+
+def test_stock_is_judged_by_the_logprobs_that_the_engine_returns(tmp_path):
+    faulty = "generation.engine=tests.harnesses.megatron.faulty:ReturnsOtherLogprobs"
+    report = run_small(tmp_path / "run", *STOCK, "sampling.temperature=0.7")
+    run_small(tmp_path / "off", *STOCK, "sampling.temperature=0.7", faulty)
+    right, off = (load_file(tmp_path / name / EVIDENCE_FILE) for name in ("run", "off"))
+    assert (right["generation_digests"] == off["generation_digests"]).all()
+    assert (right["generation_logprobs"] != off["generation_logprobs"])[right["mask"]].all()
+    assert any("draws each token" in it for it in report.scope.unlike_a_job)

@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 
-from certify.config.load import load_config
 from certify.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.protocol import Rank, Setup
@@ -75,9 +74,3 @@ def test_local_stock_attention_cannot_pack():
     assert "packing" not in opened(small_config(stock), "training").capabilities.features
     ours = small_config(stock, f"training.{OUR_ATTENTION}")
     assert "packing" in opened(ours, "training").capabilities.features
-
-
-@pytest.mark.parametrize("name", ["megatron-30b-a3b", "megatron-ep8", "megatron-grpo"])
-@pytest.mark.parametrize("role", ["generation", "training"])
-def test_megatron_accepts_the_shipped_recipes(name, role):
-    assert opened(load_config(name, ["device=cpu"]), role).chosen.fixed["num_moe_experts"] == 128

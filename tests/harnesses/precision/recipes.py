@@ -2,6 +2,8 @@
 
 import yaml
 
+from certify.precision.audit import QUANTISED
+
 MXFP8 = {"fp8_quantization_recipe": "mxfp8", "override_nonquantized_autocast": True}
 STORED = MXFP8 | {"fp8_param": True}
 
@@ -39,7 +41,7 @@ def formats(report):
 
 
 def quantised(report):
-    return {key: sides for key, sides in formats(report).items() if "mxfp8" in "".join(sides)}
+    return {key: it for key, it in formats(report).items() if QUANTISED.search("".join(it))}
 
 
 def experts(layers, generation="mxfp8/mxfp8", training="mxfp8/mxfp8"):

@@ -5,8 +5,9 @@ from importlib import metadata
 import pytest
 
 from tests.end_to_end.command import run
+from tests.end_to_end.gpu import ON_A_GPU, assert_nccl
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = ON_A_GPU
 # From 8 requests on, vLLM 0.26.0 compiles sampling kernels that these runs never call.
 BRIEFLY = "accuracy=false", "generation.options.max_num_seqs=6"
 
@@ -28,6 +29,24 @@ def test_graphs_follow_a_refit_of_a_small_mixture(tmp_path):
     report = run(tmp_path / "run", "vllm-grpo", *small)
     assert_certified_with_graphs(report)
     assert report["routing"]["compared"] > 0 == report["routing"]["flipped"]
+    assert report["refits"][1]["moved"] > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "generation", "training"),
+    [
+        pytest.param("qwen3-8b", "{tp: 2}", "{pp: 2}", id="tp2"),
+        pytest.param("qwen3-30b-a3b", "{tp: 2, ep: 2}", "{pp: 2}", id="ep2"),
+    ],
+)
+def test_two_ranks_refit_from_another_layout_over_nccl(tmp_path, model, generation, training):
+    needs_vllm("0.35.0")
+    small = [f"model.name={model}", "model.layers=2", "steps=1", "sampling.max_new_tokens=8"]
+    layouts = f"generation.layout={generation}", f"training.layout={training}"
+    report = run(tmp_path / "run", "vllm-grpo", *small, *layouts)
+    assert_certified_with_graphs(report)
+    assert_nccl(report, 2, 2)
+    assert report["sides"]["generation"]["settings"]["async_scheduling"]
     assert report["refits"][1]["moved"] > 0
 
 

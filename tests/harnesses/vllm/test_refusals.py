@@ -15,7 +15,6 @@ from tests.harnesses.vllm.forked import apart
         ("options.max_num_seq=4", "Did you mean max_num_seqs"),
         ("options.max_num_seqs=-4", "vLLM refuses"),
         ("options.tensor_parallel_size=2", "Use generation.layout.tp"),
-        ("options.async_scheduling=true", "would be ignored"),
         ("options.quantization=fp8", "quantization is not supported"),
         ("options.logprobs_mode=raw_logits", "returns no logprobs"),
         ("options.attention_backend=TRITON_ATTN", "would ignore vLLM's attention_backend"),

@@ -1,0 +1,24 @@
+"""Where the harness runs Megatron otherwise than a job does."""
+
+from certify.protocol import Setup
+from harnesses.megatron import fp8
+from harnesses.megatron.settings import SECTIONS, Settings
+from harnesses.readout import OUR_DRAW
+
+
+def unlike_a_job(setup: Setup, settings: Settings) -> list[str]:
+    generating, invariant = setup.role == "generation", setup.side.stack == "invariant"
+    changed = settings.changed(setup.side.options, SECTIONS[setup.role])
+    notes = {
+        OUR_DRAW: generating,
+        "certify steps the engine itself, without Megatron's coordinator or server": generating,
+        "logprobs are harnesses.kernels.logprobs of the logits, which a job must use too, in "
+        "place of Megatron's or its framework's": invariant,
+        "the trainer returns logits, which went through the filters of Megatron's sampler and "
+        "PyTorch's log_softmax: an RL framework's own may round otherwise": not (
+            generating or invariant
+        ),
+        fp8.NOTE: fp8.asked(setup),
+        f"certify's defaults stand in for Megatron's: {', '.join(changed)}": changed,
+    }
+    return [note for note, holds in notes.items() if holds]

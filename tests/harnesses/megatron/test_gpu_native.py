@@ -1,0 +1,55 @@
+"""Megatron's own invariant mode with no substitute, on one Hopper GPU."""
+
+from tests.end_to_end.gpu import (
+    ON_A_GPU,
+    assert_graphs,
+    assert_nccl,
+    certified,
+    failed,
+    needs,
+    slim,
+)
+from tests.inline import on_both_sides
+
+pytestmark = [*ON_A_GPU, needs("transformer-engine", "flash-attn-4")]
+needs_mamba = needs("mamba-ssm", "causal-conv1d")
+TP2 = "layout={tp: 2, sequence_parallel: true}"
+BRIEFLY = "model.layers=2", "sampling.max_new_tokens=8"
+
+
+def test_dense_certifies_with_flash_attention(tmp_path):
+    report = certified(tmp_path, "megatron-native-flash")
+    assert_graphs(report)
+    assert report["scope"]["substitutions"] == []
+    assert all("flash-attn-4" in side["versions"] for side in report["sides"].values())
+
+
+def test_dense_stays_certified_through_a_step(tmp_path):
+    model = slim(tmp_path, "qwen3-8b")
+    report = certified(tmp_path, "megatron-native-flash", *model, *BRIEFLY, "steps=1")
+    assert report["refits"][1]["moved"] > 0
+
+
+def test_dense_at_tp2_with_sequence_parallelism(tmp_path):
+    report = certified(tmp_path, "megatron-native-flash", *BRIEFLY, *on_both_sides(TP2))
+    assert_graphs(report)
+    assert_nccl(report, 2, 2)
+
+
+def test_unequal_tp_goes_through_megatrons_own_setting(tmp_path):
+    unequal = "placement=dedicated", f"training.{TP2}"
+    report = certified(tmp_path, "megatron-native-flash", *BRIEFLY, *unequal)
+    peers = [it["settings"]["batch_invariant_peer_tp_size"] for it in report["sides"].values()]
+    assert peers == [2, 1]
+
+
+@needs_mamba
+def test_nemotron_certifies(tmp_path):
+    assert_graphs(certified(tmp_path, "megatron-native-nemotron"))
+
+
+@needs_mamba
+def test_nemotron_fails_with_stock(tmp_path):
+    stock = *on_both_sides("stack=stock"), "sampling.max_new_tokens=8", "explain=false"
+    report = failed(tmp_path, "megatron-native-nemotron", *stock)
+    assert all(it["error"] <= it["limit"] for it in report["accuracy"])
