@@ -1,5 +1,6 @@
 """Stock Transformers, in a process that no harness has patched: tokens and reference logprobs."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import datetime
@@ -23,10 +24,14 @@ from harnesses.transformers.scoring import teacher_force
 
 # Some chat templates print today's date, which would move the bits every midnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+# Transformers would prefer these to plain PyTorch. An engine under test may share them, and their
+# float32 matmuls are TF32.
+KERNEL_PACKAGES = "mamba_ssm", "causal_conv1d"
 
 
 class Reference:
     def __init__(self, config: Config, model: Model, progress: Progress) -> None:
+        sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))  # type: ignore[arg-type]
         compat.check_version()
         self.model, self.progress = model, progress
         self.device = platform.choose_device(config.device)
