@@ -81,7 +81,9 @@ def _graph_defaults(
     # A graph cannot hold a wait for the host, as in a matmul for each expert.
     loops = setup.config.expert_slices > 1 or "linear" in side.kernels
     waits = "num_moe_experts" in fixed and (loops if side.stack == "invariant" else not optimised)
-    usual = "local" if device.type == "cuda" and not waits else "none"
+    # Replaying a graph, Megatron 0.21.0 takes blockwise FP8 for delayed scaling, and crashes.
+    crashes = fixed.get("fp8_recipe") == "blockwise"
+    usual = "local" if device.type == "cuda" and not (waits or crashes) else "none"
     if side.options.get("cuda_graph_impl", usual) != "local":
         return {}
     defaults: dict[str, Any] = {

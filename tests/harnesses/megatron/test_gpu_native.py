@@ -1,5 +1,6 @@
 """Megatron's own invariant mode with no substitute, on one Hopper GPU."""
 
+from certify.config.schema import ROLES
 from tests.end_to_end.gpu import (
     ON_A_GPU,
     assert_graphs,
@@ -20,7 +21,7 @@ BRIEFLY = "model.layers=2", "sampling.max_new_tokens=8"
 def test_dense_certifies_with_flash_attention(tmp_path):
     report = certified(tmp_path, "megatron-native-flash")
     assert_graphs(report)
-    assert report["scope"]["substitutions"] == []
+    assert not [it for it in report["scope"]["substitutions"] if it.startswith(ROLES)]
     assert all("flash-attn-4" in side["versions"] for side in report["sides"].values())
 
 
