@@ -260,9 +260,21 @@ def _megatron_kernels(resolved: Resolved) -> Iterator[Finding]:
     if (cache := _get(resolved, "generation.options.enable_prefix_caching")).value:
         problem = "The recipes that reach zero have no prefix cache."
         yield _set("caution", cache, problem, False, sources.ZERO_KL)
-    if (
-        nemotron
-        and (mamba := _get(resolved, "training.options.env.MAMBA_DETERMINISTIC")).value != "1"
-    ):
-        problem = "Mamba's kernels are autotuned, unless the job's own environment sets this."
-        yield _set("caution", mamba, problem, "1", sources.ZERO_KL)
+    if nemotron:
+        yield from _mamba_tiles(resolved)
+
+
+def _mamba_tiles(resolved: Resolved) -> Iterator[Finding]:
+    """Training runs mamba-ssm's scan, and generation Megatron's copy of it with pinned tiles."""
+    pinned, cached = (
+        _get(resolved, f"training.options.env.{name}")
+        for name in ("MAMBA_DETERMINISTIC", "TRITON_CACHE_AUTOTUNING")
+    )
+    if cached.value == "1":
+        return
+    if str(pinned.value).startswith("1"):
+        problem = "MAMBA_DETERMINISTIC alone gives training's scan a tile that generation's lacks."
+        yield _set("reason", cached, problem, "1", sources.MEGATRON_TE)
+    else:
+        problem = "Each process picks the scan's tiles by timing, and some tiles round otherwise."
+        yield _set("caution", cached, problem, "1", sources.MEGATRON_TE)

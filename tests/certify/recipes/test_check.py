@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from certify.config.load import shipped_configs
+from certify.config.schema import ROLES
 from tests.certify.recipes.samples import (
     BASE,
     DEDICATED,
@@ -183,3 +184,14 @@ def test_real_recipes_are_read_and_every_key_is_known(capsys, path):
     else:
         assert code == (0 if "zero-train-gen-kl" in path.name else 1)
         assert not any("does not know" in it["problem"] for kind in KINDS for it in found[kind])
+
+
+def test_mamba_deterministic_is_a_reason_unless_autotuning_is_cached(capsys):
+    def kinds(*variables):
+        given = [f"{role}.options.env.{it}='1'" for it in variables for role in ROLES]
+        found = check(capsys, "megatron-native-nemotron", *given)[1]
+        return [it for it in ("reasons", "cautions") if "TRITON_CACHE" in str(found[it])]
+
+    assert kinds() == ["cautions"]
+    assert kinds("MAMBA_DETERMINISTIC") == ["reasons"]
+    assert kinds("MAMBA_DETERMINISTIC", "TRITON_CACHE_AUTOTUNING") == []

@@ -1,5 +1,7 @@
 """Megatron's own invariant mode with no substitute, on one Hopper GPU."""
 
+import torch
+
 from certify.config.schema import ROLES
 from tests.end_to_end.gpu import (
     ON_A_GPU,
@@ -47,6 +49,29 @@ def test_unequal_tp_goes_through_megatrons_own_setting(tmp_path):
 @needs_mamba
 def test_nemotron_certifies(tmp_path):
     assert_graphs(certified(tmp_path, "megatron-native-nemotron"))
+
+
+@needs_mamba
+def test_nemotron_fails_in_its_scan_with_mamba_deterministic_alone(tmp_path):
+    pinned = on_both_sides("options.env.MAMBA_DETERMINISTIC='1'")
+    found = failed(tmp_path, "megatron-native-nemotron", "accuracy=false", *pinned)["divergence"]
+    assert (found["layer"], found["inconsistent"]) == (0, []) and "mamba_scan" in found["fused"]
+
+
+@needs_mamba
+def test_the_tile_that_mamba_deterministic_pins_rounds_otherwise(monkeypatch):
+    """It takes the smallest, one head. Megatron's copy of the kernel starts at two."""
+    from mamba_ssm.ops.triton import ssd_chunk_state
+
+    kernel, sums = ssd_chunk_state._chunk_cumsum_fwd_kernel, {}
+    dt, a = torch.randn(1, 128, 64, device="cuda").bfloat16(), -torch.rand(64, device="cuda")
+    for config in kernel.configs:
+        monkeypatch.setattr(kernel, "configs", [config])
+        decays, _ = ssd_chunk_state._chunk_cumsum_fwd(dt, a, 128, dt_softplus=True)
+        sums[config.kwargs["BLOCK_SIZE_H"]] = decays.view(torch.int32)
+    differing = {heads: int((bits != sums[2]).sum()) for heads, bits in sums.items()}
+    print(differing)
+    assert differing[1] > 0 == differing[8]
 
 
 @needs_mamba
