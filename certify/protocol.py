@@ -279,6 +279,7 @@ class SideFacts:
     # What each linear module stores and computes in, such as ("bf16", "mxfp8").
     precision: dict[str, tuple[str, str | None]] = field(default_factory=dict)
     unlike_a_job: list[str] = field(default_factory=list)  # How the harness drove the engine.
+    imports: dict[str, Any] = field(default_factory=dict)  # Where its code came from, by name.
 
 
 def tie_size(top_k: int) -> int:
