@@ -1,6 +1,7 @@
 """Compiles the C kernels on first use, and calls them."""
 
 import ctypes
+import errno
 import functools
 import hashlib
 import os
@@ -47,7 +48,11 @@ class BuildError(RuntimeError):
 
 
 def build(tuning: Sequence[str] = TUNING) -> Path:
-    """Returns the shared library for this source, compiler and CPU, compiling it if need be."""
+    """Returns the shared library for this source, compiler and CPU, compiling it if need be.
+
+    A library ends with its own checksum, which the loader ignores: loading a damaged one would
+    kill the process, or change its results.
+    """
     command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *tuning]
     # The predefined macros name the compiler's version and every CPU feature that it will use.
     macros = _compile([*command, "-dM", "-E", "-x", "c", os.devnull])
@@ -57,7 +62,7 @@ def build(tuning: Sequence[str] = TUNING) -> Path:
 
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "certify"
     target = folder / f"kernels-{key.hexdigest()[:24]}.so"
-    if target.exists():
+    if _is_whole(target):
         return target
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,6 +71,8 @@ def build(tuning: Sequence[str] = TUNING) -> Path:
             built = Path(scratch) / target.name
             sources = sorted(map(str, SOURCES.glob("*.c")))
             _compile([*command, "-shared", *sources, "-o", str(built), "-lm"])
+            code = built.read_bytes()
+            built.write_bytes(code + _checksum(target, code))
             built.replace(target)
     except OSError as error:
         raise BuildError(
@@ -75,14 +82,35 @@ def build(tuning: Sequence[str] = TUNING) -> Path:
     return target
 
 
+def _checksum(library: Path, code: bytes) -> bytes:
+    return hashlib.sha256(library.name.encode() + code).digest()
+
+
+def _is_whole(library: Path) -> bool:
+    try:
+        data = library.read_bytes()
+    except OSError:
+        return False
+    return data[-32:] == _checksum(library, data[:-32])
+
+
 def _compile(command: list[str]) -> str:
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        # With SIGXFSZ still ignored, the compiler says that a file is too large, and does not die.
+        result = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", restore_signals=False
+        )
     except OSError as error:
         raise BuildError(
             f"The CPU kernels need a C compiler, and {command[0]!r} cannot be run. {_ADVICE}"
         ) from error
     if result.returncode:
+        for code in errno.ENOSPC, errno.EDQUOT, errno.EFBIG:
+            if os.strerror(code) in result.stderr:
+                raise BuildError(
+                    f"Cannot compile the CPU kernels: {os.strerror(code)}. "
+                    "Make room, or set XDG_CACHE_HOME and TMPDIR to folders that have some."
+                )
         raise BuildError(
             f"{command[0]!r} could not compile the CPU kernels. {_ADVICE}\n{result.stderr[-2000:]}"
         )

@@ -147,6 +147,21 @@ def test_only_a_change_of_source_rebuilds(sources):
     assert library.build() != built
 
 
+def test_a_damaged_library_is_rebuilt(sources):
+    built = library.build()
+    whole = built.read_bytes()
+    for damaged in b"", whole[:4096], whole[:4096] + bytes([whole[4096] ^ 1]) + whole[4097:]:
+        built.write_bytes(damaged)
+        assert library.build().read_bytes() == whole
+    assert ctypes.CDLL(str(built)).certify_exp
+
+
+def test_a_full_disk_is_not_blamed_on_the_compiler(sources, monkeypatch):
+    monkeypatch.setenv("CC", """sh -c 'ulimit -f 1; exec cc "$@"' cc""")
+    with pytest.raises(kernels.BuildError, match=r"File too large\. Make room"):
+        library.build()
+
+
 @pytest.mark.parametrize(
     ("compiler", "message"), [("no-such-cc", "need a C compiler"), ("false", "could not compile")]
 )
