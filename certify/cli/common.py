@@ -3,15 +3,22 @@
 import json
 import sys
 from enum import StrEnum
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from certify.cli.output import announce, still_read
 from certify.errors import UsageError
+from certify.report.printable import printable
 
 if TYPE_CHECKING:
     from certify.views.page import Page
+
+
+# The fields that sum a document up.
+HEADLINES = ("verified", "passed", "regression", "verdict")
 
 
 class Format(StrEnum):
@@ -41,7 +48,14 @@ FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run's fol
 
 def print_json(document: object) -> None:
     """Print plain data as ASCII, so that no control character reaches a terminal."""
+    if isinstance(document, dict):
+        fields = (f"{name}: {json.dumps(document[name])}" for name in HEADLINES if name in document)
+        announce(", ".join(fields))
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
+
+
+def print_error(message: str) -> None:
+    print("error:", *map(printable, message.split()), file=sys.stderr)
 
 
 def require_one_format(form: Format, as_json: bool) -> None:
@@ -51,6 +65,7 @@ def require_one_format(form: Format, as_json: bool) -> None:
 
 def print_formatted(page: "Page", form: Format, command: str) -> None:
     """Each format imports only what it needs."""
+    announce(page.headline)
     match form:
         case Format.TEXT:
             from rich.console import Console
@@ -73,5 +88,5 @@ def print_formatted(page: "Page", form: Format, command: str) -> None:
         case Format.CSV:
             from certify.views.tables import write_csv
 
-            write_csv(page.records, sys.stdout)
+            write_csv(takewhile(lambda _: still_read(), page.records), sys.stdout)
     sys.stdout.flush()

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from certify.cli.common import JsonOption, KeyOption, print_json
+from certify.cli.common import JsonOption, KeyOption, print_error, print_json
+from certify.cli.output import Saved
 from certify.errors import UsageError
 
 ConfigArguments = Annotated[
@@ -41,6 +42,7 @@ def run(
     from certify.config.load import resolve, runnable
     from certify.report.schema import EXIT_CODES
     from certify.running.run import run_config
+    from certify.running.saving import Unsaved
     from certify.views.text import print_verdict
 
     resolved = runnable(resolve(*split_arguments(arguments)))
@@ -48,7 +50,13 @@ def run(
         report, folder = run_config(resolved.config, out, key, Console(stderr=True), resolved.notes)
     except UsageError as error:
         raise UsageError(f"{error}{resolved.origins(str(error))}") from None
+    except Unsaved as error:
+        print_verdict(error.report, error.folder or Path("(not saved)"), Console(stderr=as_json))
+        print_error(str(error))
+        if as_json:
+            print_json(error.report.model_dump(mode="json") | {"error": str(error)})
+        raise typer.Exit(3) from None
     print_verdict(report, folder, Console(stderr=as_json))
     if as_json:
         print_json(report.model_dump(mode="json"))
-    raise typer.Exit(EXIT_CODES[report.verdict])
+    raise Saved(EXIT_CODES[report.verdict])

@@ -5,12 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -18,6 +20,7 @@ import psutil
 WITHHELD = re.compile(r"CERTIFY_SIGNING_KEY|TORCHELASTIC_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
 # OpenMP's long default spin makes a run ten times slower when other jobs share its cores.
 DEFAULTS = {"PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "3000"}
+LAST_WORDS_SECONDS = 2  # A daemon that a worker left behind may hold its output open for ever.
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,21 @@ class Process:
         }
         self._log = log
         python, descriptor = command.python or sys.executable, connection.fileno()
-        with connection, log.open("ab") as output:
+        with suppress(OSError):
+            log.touch()
+        with connection:
             self._popen = subprocess.Popen(
                 [python, "-Pm", "certify.running.serve", str(descriptor)],
+                bufsize=0,
                 stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 env=variables | dict(command.environment),
                 pass_fds=[descriptor],
                 start_new_session=True,
             )
+        self._copier = threading.Thread(target=_copy, args=(self._popen.stdout, log), daemon=True)
+        self._copier.start()
 
     def exit_code(self, patience: float = 0) -> int | None:
         with suppress(subprocess.TimeoutExpired):
@@ -74,4 +82,15 @@ class Process:
         for process in family:
             with suppress(psutil.Error):
                 process.kill()
-        self._popen.communicate()
+        self._popen.wait()
+        assert self._popen.stdin
+        self._popen.stdin.close()
+        self._copier.join(LAST_WORDS_SECONDS)
+
+
+def _copy(output: IO[bytes], log: Path) -> None:
+    """A full disk cuts the log short. Were the worker to write it, its next print would raise."""
+    with output:
+        while text := output.read(2**16):
+            with suppress(OSError), log.open("ab") as file:
+                file.write(text)

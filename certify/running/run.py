@@ -9,16 +9,17 @@ from rich.console import Console
 
 from certify.config.schema import Config
 from certify.errors import Inconclusive, UsageError
-from certify.report import EVIDENCE_FILE, LOGS_FOLDER, REPORT_FILE
+from certify.report import LOGS_FOLDER
+from certify.report.evidence import Evidence
 from certify.report.schema import EXIT_CODES, Report
 from certify.running.display import Display
 from certify.running.findings import Findings
-from certify.running.folder import default_folder, publish, staging_folder
+from certify.running.folder import default_folder, staging_folder
 from certify.running.launchers import JoinedLaunchers, Launch, Launchers, serve_as_agent
 from certify.running.pipeline import Pipeline
+from certify.running.saving import save
 from certify.running.sides import Sides
 from certify.running.signals import Interrupted, Interruptions, interruptible
-from certify.signing.bundle import sign_folder
 from certify.signing.keys import signing_key
 
 
@@ -31,6 +32,7 @@ def run_config(
 ) -> tuple[Report, Path]:
     """Return the report and its folder. Bad input raises `UsageError`, and leaves no folder.
 
+    A run that cannot be saved raises `Unsaved`, which holds its report.
     `notes` join the report's substitutions. Under torchrun or srun, every rank but the first
     serves that one, and then exits with the run's code.
     """
@@ -46,9 +48,8 @@ def run_config(
             with staging_folder(target) as staging:
                 findings = Findings(config, substitutions=list(notes))
                 sides = Sides(config, staging / LOGS_FOLDER, Display(console), launchers)
-                report = _run(Pipeline(sides, findings, staging), interruptions)
-                sign_folder(staging, key)
-                folder = publish(staging, target)
+                report, evidence = _run(Pipeline(sides, findings, staging), interruptions)
+                folder = save(report, evidence, key, staging, target)
             exit_code = EXIT_CODES[report.verdict]
             return report, folder
         except UsageError:
@@ -58,19 +59,16 @@ def run_config(
             launchers.finish(exit_code)
 
 
-def _run(pipeline: Pipeline, interruptions: Interruptions) -> Report:
-    """Write the report and its evidence, once every worker is gone."""
+def _run(pipeline: Pipeline, interruptions: Interruptions) -> tuple[Report, Evidence]:
+    """The report and its evidence, once every worker is gone."""
     start, display = time.monotonic(), pipeline.display
     with pipeline.sides:
         try:
             with display.shown():
                 pipeline.run()
-        except (Inconclusive, Interrupted) as error:
+        except (Inconclusive, Interrupted, OSError) as error:
             pipeline.findings.error = str(error)
         finally:
             interruptions.hold()
     timings = display.timings | {"total": time.monotonic() - start}
-    report, evidence = pipeline.findings.conclude(timings)
-    (pipeline.folder / EVIDENCE_FILE).write_bytes(evidence.to_bytes())
-    (pipeline.folder / REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
-    return report
+    return pipeline.findings.conclude(timings)

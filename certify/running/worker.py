@@ -4,6 +4,7 @@ import re
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
@@ -47,7 +48,8 @@ class Worker:
 
     def close(self) -> None:
         if not self.connection.closed:
-            self.process.kill()
+            with suppress(OSError):  # Another node's log may find no room here.
+                self.process.kill()
             self.connection.close()
 
     def death(self) -> Inconclusive:
