@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from certify.cli.common import JsonOption, KeyOption, print_json
+from certify.cli.common import JsonOption, KeyOption, print_error, print_json
+from certify.cli.output import Saved
 
 
 def diff(
@@ -37,4 +38,7 @@ def diff(
         print_json(result.model_dump(mode="json"))
     else:
         print_page(diff_page(result), Console())
-    raise typer.Exit(EXIT_CODES[result.verdict])
+    if result.error:
+        print_error(result.error)
+        raise typer.Exit(3)
+    raise (Saved if out else typer.Exit)(EXIT_CODES[result.verdict])

@@ -28,6 +28,14 @@ class Batch:
     places: Sequence[int]
     evidence: Evidence
     remarks: Counter[Remark] = field(default_factory=Counter)
+    examples: dict[Remark, str] = field(default_factory=dict)  # Where each was first found.
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Something in a folder that may hold logprobs, and is only named."""
+
+    source: str
 
 
 @dataclass(frozen=True)

@@ -1,49 +1,53 @@
 """From batches to a verdict and, if it is asked for, a signed folder."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from certify.comparison.verdict import judge
-from certify.dumps.batch import Batch
+from certify.dumps.batch import Batch, Unread
 from certify.dumps.remarks import SCOPE, Remark
 from certify.dumps.result import Diff, Step
 from certify.dumps.tally import Tally
 from certify.errors import UsageError
-from certify.report import EVIDENCE_FILE, LOGS_FOLDER, REPORT_FILE
+from certify.report import LOGS_FOLDER
 from certify.report.build import build_report
 from certify.report.evidence import PER_SEQUENCE, PER_TOKEN, Evidence
 from certify.report.provenance import repository_state
 from certify.report.read import MAX_SCENARIOS
 from certify.report.schema import Provenance, Report, ScenarioResult, Scope
-from certify.running.folder import publish, staging_folder
-from certify.signing.bundle import sign_folder
+from certify.running.folder import staging_folder
+from certify.running.saving import Unsaved, save
 from certify.signing.keys import signing_key
 
 # A signed folder holds every token, and both writing and verifying it load them all.
 MAX_SIGNED_TOKENS = 2**25
+MAX_NAMED = 20
 NOT_COVERED = {
     "control": "nothing can be planted in recorded logprobs",
     "accuracy": "recorded logprobs can be equal and still wrong",
 }
 
 
-def diff_batches(batches: Iterable[Batch], out: Path | None, key_file: Path | None) -> Diff:
+def diff_batches(
+    batches: Iterable[Batch | Unread], out: Path | None, key_file: Path | None
+) -> Diff:
     tally = Tally()
     if out is None:
         if key_file is not None:
             raise UsageError("A key signs a report, but no folder is named for one. Add --out DIR.")
-        for batch in batches:
-            tally.add(batch)
+        for _ in _count(batches, tally):
+            pass
         return _conclude(tally)
     key = signing_key(key_file)
     with staging_folder(out) as staging:
         (staging / LOGS_FOLDER).rmdir()
-        evidence = _join(tally.add(batch) for batch in batches)
+        evidence = _join(_count(batches, tally))
         diff = _conclude(tally)
         if len(diff.steps) > MAX_SCENARIOS:
             raise UsageError(f"A report holds at most {MAX_SCENARIOS:,} steps. Sign fewer at once.")
@@ -55,12 +59,20 @@ def diff_batches(batches: Iterable[Batch], out: Path | None, key_file: Path | No
             config={"sources": list(tally.total.sources)},
             provenance=_provenance(),
         )
-        (staging / EVIDENCE_FILE).write_bytes(evidence.to_bytes())
-        (staging / REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
-        del evidence
-        sign_folder(staging, key)
         signed = {name: getattr(report, name) for name in ("verdict", "tokens", "metrics")}
-        return diff.model_copy(update=signed | {"folder": str(publish(staging, out))})
+        try:
+            signed["folder"] = str(save(report, evidence, key, staging, out))
+        except Unsaved as error:
+            signed |= {"folder": error.folder and str(error.folder), "error": str(error)}
+        return diff.model_copy(update=signed)
+
+
+def _count(batches: Iterable[Batch | Unread], tally: Tally) -> Iterator[Evidence]:
+    for batch in batches:
+        if isinstance(batch, Unread):
+            tally.unread.append(batch.source)
+        else:
+            yield tally.add(batch)
 
 
 def _conclude(tally: Tally) -> Diff:
@@ -70,6 +82,10 @@ def _conclude(tally: Tally) -> Diff:
         for remark in Remark
         if remark in SCOPE and total.remarks[remark]
     }
+    if gaps := _gaps([step.step for step in steps]):
+        remarks["missing_steps"] = f"no dump was read for {_some(gaps)}"
+    if tally.unread:
+        remarks["unread"] = f"these may hold logprobs, and were not read: {_some(tally.unread)}"
     shared: dict[str, Any] = {
         "scope": Scope(device=None, not_covered=NOT_COVERED | remarks),
         "tokens": total.tokens,
@@ -90,8 +106,19 @@ def _conclude(tally: Tally) -> Diff:
         steps=steps,
         worst_sequences=tally.worst,
         by_position=tally.by_position(),
+        unread=tally.unread,
         **shared,
     )
+
+
+def _gaps(steps: list[int]) -> list[str]:
+    spans = [(low + 1, high - 1) for low, high in pairwise(steps) if high > low + 1]
+    return [f"step {low}" if low == high else f"steps {low} to {high}" for low, high in spans]
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f", and {more:,} more" if more > 0 else "")
 
 
 def _scenario(step: Step) -> dict[str, Any]:

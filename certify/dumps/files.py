@@ -1,11 +1,12 @@
-"""Find dumps, and tell their formats apart by content."""
+"""Read dumps, and tell their formats apart by content."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from certify.dumps.batch import Batch
+from certify.dumps.batch import Batch, Unread
+from certify.dumps.compressed import unpacked
+from certify.dumps.folders import find_dumps, named_step
 from certify.dumps.nemo import read_nemo
 from certify.dumps.slime import read_slime
 from certify.dumps.stored import read_stored
@@ -13,18 +14,24 @@ from certify.errors import UsageError
 from certify.inputs.textfile import opened
 from certify.report import EVIDENCE_FILE, REPORT_FILE
 
-IN_A_FOLDER = (EVIDENCE_FILE, "train_data_step*.jsonl", "*.pt")
 REFUSED = {
     b"\x80": "is a bare pickle, which is never loaded. Save it with torch.save",
-    b"\x1f\x8b": "is compressed. Unpack it, or pass <(zcat FILE)",
+    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it, or pass <(zstdcat FILE)",
 }
 
 
-def read_dumps(paths: Sequence[Path]) -> Iterator[Batch]:
+def read_dumps(paths: Sequence[Path]) -> Iterator[Batch | Unread]:
     """A file that names no step, inside or in its name, is numbered by its place, from 0."""
-    files = {os.path.realpath(file): file for path in paths for file in _files(path)}
+    files, others = {}, {}
+    for path in paths:
+        if path.name == REPORT_FILE:
+            raise UsageError(f"{path} holds no logprobs. Name its folder, or {EVIDENCE_FILE}.")
+        dumps, unread = find_dumps(path) if os.path.isdir(path) else ([path], [])
+        files |= {os.path.realpath(file): file for file in dumps}
+        others |= {os.path.realpath(file): file for file in unread}
+    yield from (Unread(str(path)) for real, path in others.items() if real not in files)
     for place, path in enumerate(files.values()):
-        named = _named_step(path)
+        named = named_step(path)
         empty = True
         for batch in _read(path, place if named is None else named):
             empty = False
@@ -33,30 +40,17 @@ def read_dumps(paths: Sequence[Path]) -> Iterator[Batch]:
             raise UsageError(f"{path} holds no samples. Leave it out.")
 
 
-def _files(path: Path) -> list[Path]:
-    if path.name == REPORT_FILE:
-        raise UsageError(f"{path} holds no logprobs. Name its folder, or {EVIDENCE_FILE}.")
-    if not os.path.isdir(path):
-        return [path]
-    for pattern in IN_A_FOLDER:
-        if found := list(path.glob(pattern)):
-            return sorted(found, key=lambda file: (_named_step(file) or 0, file))
-    deeper = sorted(file.parent for pattern in IN_A_FOLDER for file in path.glob(f"*/{pattern}"))
-    fix = f"Name one run's folder, such as {deeper[-1]}." if deeper else "Name the files."
-    raise UsageError(f"The folder {path} holds none of: {', '.join(IN_A_FOLDER)}. {fix}")
-
-
-def _named_step(path: Path) -> int | None:
-    found = re.search(r"step[_-]?([0-9]{1,18})", path.name, re.IGNORECASE)
-    return int(found[1]) if found else None
-
-
 def _read(path: Path, step: int) -> Iterator[Batch]:
-    with opened(path) as file:
+    with opened(path) as stored:
+        file = unpacked(stored)
         start = file.peek()
-        if start.startswith(b"PK"):
+        archive = start.startswith(b"PK")
+        evidence = start[4:9] == b"\0\0\0\0{"  # The end of the header's length, and its first byte.
+        if (archive or evidence) and file is not stored:
+            raise UsageError(f"{path} is compressed, and is not JSON Lines. Unpack it.")
+        if archive:
             yield from read_slime(path, step)
-        elif start[4:9] == b"\0\0\0\0{":  # The end of the header's length, and its first byte.
+        elif evidence:
             yield from read_stored(file, str(path), step)
         else:
             for magic, cause in REFUSED.items():

@@ -13,7 +13,8 @@ from pydantic_core import from_json
 
 from certify.config.wording import shown
 from certify.dumps.batch import BATCH_TOKENS, UNKNOWN_TOKEN, Batch, Sample, from_flat
-from certify.dumps.remarks import Remark
+from certify.dumps.contexts import CONTEXTS, first_difference
+from certify.dumps.remarks import Remark, masked_out
 from certify.errors import UsageError
 from certify.inputs.textfile import MIB, stream_lines
 
@@ -50,6 +51,7 @@ class _Pending:
         self.lines: list[int] = []
         self.lengths: list[int] = []
         self.remarks: Counter[Remark] = Counter()
+        self.other_tokens = ""
 
     def add(self, number: int, record: dict[str, Any]) -> None:
         rows = _rows(record)
@@ -59,10 +61,12 @@ class _Pending:
                 f"input_lengths is {length}, which does not fit {MASK}. Check what wrote the file."
             )
         length = int(length)
+        if difference := first_difference(*map(record.get, CONTEXTS)):
+            self.remarks[Remark.OTHER_TOKENS] += 1
+            self.other_tokens = self.other_tokens or f"line {number}, {difference}"
         if not _number(record, "sample_loss_mask", 1):
-            sides = zip(rows[MASK], rows.get(GENERATION, ()), rows.get(TRAINING, ()), strict=False)
             self.remarks[Remark.EXCLUDED] += 1
-            self.remarks[Remark.EXCLUDED_UNEQUAL] += any(m and g != t for m, g, t in sides)
+            self.remarks[Remark.EXCLUDED_UNEQUAL] += _unequal(rows)
             length = 0
         for key, (_, filler) in COLUMNS.items():
             self._extend(key, rows[key][:length] if key in rows else [filler] * length)
@@ -72,7 +76,9 @@ class _Pending:
     def batch(self, source: str, step: int) -> Batch:
         flat = Sample(*map(np.asarray, self.columns.values()))
         batch = from_flat(source, step, "line", self.lines, self.lengths, flat)
-        batch.remarks.update(self.remarks)
+        batch.remarks.update(self.remarks + masked_out(batch.evidence))
+        if self.other_tokens:
+            batch.examples[Remark.OTHER_TOKENS] = f"{source}, {self.other_tokens}"
         return batch
 
     def _extend(self, key: str, values: list[Any]) -> None:
@@ -85,6 +91,14 @@ class _Pending:
                 except (TypeError, OverflowError):
                     kind = "token ids" if key == "token_ids" else "numbers"
                     raise UsageError(f"{key} holds {shown(value)}. It must hold {kind}.") from None
+
+
+def _unequal(rows: dict[str, list[Any]]) -> bool:
+    """Whether both sides were recorded, and differ. Without a mask, wherever both have a value."""
+    sides = list(zip(rows[MASK], rows.get(GENERATION, ()), rows.get(TRAINING, ()), strict=False))
+    pairs = [(g, t) for m, g, t in sides if m] or [(g, t) for _, g, t in sides if g and t]
+    recorded = any(g != 0 for g, _ in pairs) and any(t != 0 for _, _, t in sides)
+    return recorded and any(g != t for g, t in pairs)
 
 
 def _as_meant(key: str, value: Any) -> Any:

@@ -14,7 +14,7 @@ NEARLY_CERTAIN = -1e-3
 
 
 class Remark(Enum):
-    """Each is worded for a count. Those in `SCOPE` narrow a pass, and the rest prevent one."""
+    """Each is worded for a count. Those in `SCOPE` narrow a pass, and `DOUBTS` prevent one."""
 
     UNSCORED = (
         "{:,} samples were not scored: their training logprobs are absent or all zeros. "
@@ -33,12 +33,16 @@ class Remark(Enum):
     )
     HIDDEN = "{:,} logprobs differ between the sides by less than float32 can hold"
     ALIASED = "{:,} samples have one tensor for both sides. Pass the trainer's own logprobs"
+    OTHER_TOKENS = (
+        "the sides saw different tokens in {:,} samples. Give the trainer the ids that generation "
+        "had, and do not tokenise their text again"
+    )
     ROUNDED = "{:,} tokens' logprobs are not float32 values: they are only as exact as written"
     CERTAIN = (
         "{:,} logprobs are 0.0 on both sides and count as equal: "
         "a dump cannot tell a certain token from a sentinel"
     )
-    EXCLUDED = "{:,} samples that sample_loss_mask leaves out are not compared"
+    EXCLUDED = "{:,} samples that are masked out whole are not compared"
     EXCLUDED_UNEQUAL = (
         "{:,} of the samples that are left out do differ. "
         "grpo.seq_logprob_error_threshold masks samples for that very reason"
@@ -46,6 +50,19 @@ class Remark(Enum):
 
 
 SCOPE = {Remark.ROUNDED, Remark.CERTAIN, Remark.EXCLUDED, Remark.EXCLUDED_UNEQUAL}
+# Trainers mask the samples that differ most, so the rest prove nothing.
+DOUBTS = [it for it in Remark if it not in SCOPE or it is Remark.EXCLUDED_UNEQUAL]
+
+
+def masked_out(evidence: Evidence) -> Counter[Remark]:
+    """Count the samples whose mask is all zeros, and those whose recorded logprobs differ."""
+    generation, training = evidence.generation_logprobs, evidence.training_logprobs
+    recorded = (generation != 0) & (training != 0)
+    masked = (evidence.count(evidence.mask) == 0) & (evidence.count(recorded) > 0)
+    unequal = masked & (evidence.count(recorded & (generation != training)) > 0)
+    return Counter(
+        {Remark.EXCLUDED: int(masked.sum()), Remark.EXCLUDED_UNEQUAL: int(unequal.sum())}
+    )
 
 
 def screen(evidence: Evidence) -> tuple[Evidence, Counter[Remark]]:

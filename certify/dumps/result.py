@@ -51,6 +51,8 @@ class Diff(Record):
     worst_sequences: list[BadSequence]
     by_position: list[Positions]
     folder: str | None = None  # Of the signed report.
+    unread: list[str] = []  # What a folder holds that may be a dump, and was not read.
+    error: str | None = None  # Why the report is not where it was asked for.
 
     @property
     def certified(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from certify.dumps.batch import BATCH_TOKENS, Batch, Sample, checked_step, from_samples
+from certify.dumps.remarks import masked_out
 from certify.dumps.vectors import require_equal_lengths, vector
 from certify.errors import UsageError
 
@@ -30,7 +31,9 @@ def read_slime(path: Path, step: int) -> Iterator[Batch]:
         pending.append(_sample(record, f"{path}, sample {index}"))
         tokens += len(pending[-1].mask) + 1
         if tokens >= BATCH_TOKENS or index + 1 == len(records):
-            yield from_samples(str(path), step, index + 1 - len(pending), pending)
+            batch = from_samples(str(path), step, index + 1 - len(pending), pending)
+            batch.remarks.update(masked_out(batch.evidence))
+            yield batch
             pending, tokens = [], 0
 
 

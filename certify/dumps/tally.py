@@ -9,7 +9,7 @@ import numpy as np
 from certify.comparison.bits import Comparison, finite_or_none
 from certify.comparison.metrics import Sums
 from certify.dumps.batch import UNKNOWN_TOKEN, Batch
-from certify.dumps.remarks import SCOPE, Remark, screen
+from certify.dumps.remarks import DOUBTS, Remark, screen
 from certify.dumps.result import BadSequence, Positions, Step
 from certify.report.evidence import Evidence
 from certify.report.schema import Tokens
@@ -24,6 +24,7 @@ class Totals:
     counts: Counter[str] = field(default_factory=Counter)
     sums: Sums = field(default_factory=Sums)
     remarks: Counter[Remark] = field(default_factory=Counter)
+    examples: dict[Remark, str] = field(default_factory=dict)
 
     @property
     def tokens(self) -> Tokens:
@@ -33,13 +34,15 @@ class Totals:
         remarks = self.remarks.copy()
         if remarks[Remark.CERTAIN] == self.counts["compared"]:
             remarks[Remark.ALL_CERTAIN] = remarks[Remark.CERTAIN]
-        return [it.value.format(remarks[it]) for it in Remark if remarks[it] and it not in SCOPE]
+        examples = {it: f". The first is {example}" for it, example in self.examples.items()}
+        return [it.value.format(remarks[it]) + examples.get(it, "") for it in DOUBTS if remarks[it]]
 
 
 class Tally:
     def __init__(self) -> None:
         self.total = Totals()
         self.worst: list[BadSequence] = []
+        self.unread: list[str] = []
         self._steps: defaultdict[int, Totals] = defaultdict(Totals)
         self._compared = np.zeros(BUCKETS, np.int64)
         self._mismatched = np.zeros(BUCKETS, np.int64)
@@ -54,6 +57,7 @@ class Tally:
             totals.counts.update(counts)
             totals.sums += sums
             totals.remarks += remarks + batch.remarks
+            totals.examples = batch.examples | totals.examples
         self._add_positions(comparison)
         self.worst = sorted(self.worst + _worst(batch, comparison), key=_badness)[:WORST]
         return evidence

@@ -1,6 +1,7 @@
 """Compare logprobs inside a training loop."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from certify.dumps.batch import UNKNOWN_TOKEN, Sample, checked_step, from_samples
+from certify.dumps.contexts import CONTEXTS, first_difference
 from certify.dumps.diff import diff_batches
 from certify.dumps.remarks import Remark
 from certify.dumps.result import Diff
@@ -36,6 +38,8 @@ def compare_logprobs(
     mask: Rows | None = None,
     *,
     token_ids: Rows | None = None,
+    generation_ids: Rows | None = None,
+    training_ids: Rows | None = None,
     step: int = 0,
     out: str | os.PathLike[str] | None = None,
     key: str | os.PathLike[str] | None = None,
@@ -45,6 +49,9 @@ def compare_logprobs(
     Tensors may be on any device, and are left as they are. With `out`, this also writes a report
     to that new folder, signed with the private key in the file `key`, or else as `certify run`
     signs. A mismatch is a verdict. Only bad input raises, with `UsageError`.
+
+    `generation_ids` and `training_ids` are all the tokens that each side saw, prompts included,
+    with any padding negative. A sample in which they differ never passes.
     """
     given = {"token_ids": token_ids, "mask": mask, "generation": generation, "training": training}
     rows = {
@@ -53,19 +60,39 @@ def compare_logprobs(
         if value is not None or HOLDING[name] == "logprobs"
     }
     require_equal_lengths(SOURCE, rows)
+    other_tokens = _other_tokens(generation_ids, training_ids, rows["training"])
     samples, aliased = [], 0
     for index, row in enumerate(zip(*rows.values(), strict=True)):
         found = dict(zip(rows, row, strict=True))
         aliased += _same_memory(found["generation"], found["training"])
         found = {name: vector(it, f"{name}[{index}]", HOLDING[name]) for name, it in found.items()}
+        if index in other_tokens and len(found["generation"]) != len(found["training"]):
+            found = {name: it[:0] for name, it in found.items()}  # Nothing lines up.
         require_equal_lengths(f"{SOURCE}, sample {index}", found)
         length = len(found["training"])
         absent = {"token_ids": np.full(length, UNKNOWN_TOKEN), "mask": np.ones(length, bool)}
         samples.append(Sample(**absent | found))
     batch = from_samples(SOURCE, checked_step(step, SOURCE), 0, samples)
     batch.remarks[Remark.ALIASED] = aliased
+    batch.remarks[Remark.OTHER_TOKENS] = len(other_tokens)
+    if other_tokens:
+        first = min(other_tokens)
+        batch.examples[Remark.OTHER_TOKENS] = f"sample {first}, {other_tokens[first]}"
     folder, key_file = (None if path is None else Path(path) for path in (out, key))
-    return diff_batches([batch], folder, key_file)
+    result = diff_batches([batch], folder, key_file)
+    if result.error:  # A full disk is no reason to stop a training job.
+        warnings.warn(result.error, RuntimeWarning, stacklevel=2)
+    return result
+
+
+def _other_tokens(generation: Rows | None, training: Rows | None, samples: Rows) -> dict[int, str]:
+    """The samples whose contexts differ, and where each first does."""
+    if generation is None and training is None:
+        return {}
+    sides = dict(zip(CONTEXTS, map(_rows, (generation, training), CONTEXTS), strict=True))
+    require_equal_lengths(SOURCE, sides | {"training": samples})
+    differences = enumerate(map(first_difference, *sides.values()))
+    return {index: difference for index, difference in differences if difference}
 
 
 def _rows(value: Any, name: str) -> list[Any]:

@@ -96,12 +96,36 @@ def test_certain_tokens_pass_unless_there_is_nothing_else(tmp_path, capsys):
     assert "top_k=1" in result["reasons"][0]
 
 
-def test_masked_samples_are_left_out_and_owned_up_to(tmp_path, capsys):
-    masked = spoilt(training=-50, sample_loss_mask=0.0)
-    code, result = diff(capsys, write_step(tmp_path, 1, sample(), masked))
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"sample_loss_mask": 0.0},
+        {"token_loss_mask": np.zeros(11)},
+        {"sample_loss_mask": 0.0, "token_loss_mask": np.zeros(11)},
+    ],
+)
+def test_masked_samples_prevent_a_pass_only_if_they_differ(tmp_path, capsys, masks):
+    unscored = sample(prev_logprobs=np.zeros(11), **masks)
+    code, result = diff(capsys, write_step(tmp_path, 1, sample(), sample(**masks), unscored))
     assert (code, result["tokens"]["compared"]) == (0, 6)
+    assert "masked out" in result["scope"]["not_covered"]["excluded"]
+    path, out = write_step(tmp_path, 1, sample(), spoilt(training=-50, **masks)), tmp_path / "out"
+    code, result = diff(capsys, path, "--out", out)
+    assert (code, result["tokens"]["compared"]) == (3, 6)
+    assert "1 of the samples that are left out do differ" in result["reasons"][0]
     assert result["scope"]["not_covered"]["excluded_unequal"].startswith("1 of the samples")
-    assert diff(capsys, write_step(tmp_path, 1, masked))[0] == 3
+    assert certify(capsys, "verify", out, "--require", "kind=dump")[0] == 1
+    assert diff(capsys, write_step(tmp_path, 1, sample(**masks)))[0] == 3
+
+
+def test_sides_that_saw_different_tokens_never_pass(tmp_path, capsys):
+    same = sample(generation_ids=[4, 5, 6], training_ids=[4, 5, 6, -1])
+    assert diff(capsys, write_step(tmp_path, 1, same))[0] == 0
+    code, result = diff(capsys, write_step(tmp_path, 1, same, same | {"training_ids": [4, 9, 6]}))
+    assert code == 3
+    assert "line 2, at position 1: generation saw token 5, and training token 9" in str(result)
+    code, result = diff(capsys, write_step(tmp_path, 1, sample(generation_ids=[4])))
+    assert code == 2 and "line 1: found only one of" in result["error"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])

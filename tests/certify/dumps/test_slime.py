@@ -91,3 +91,24 @@ def test_the_older_format_has_a_list_for_each_key(tmp_path, capsys):
     code, result = diff(capsys, tmp_path / "old.pt")
     assert (code, result["tokens"]["compared"], result["first_bad_step"]) == (1, 8, 7)
     assert result["worst_sequences"][0]["place"] == "sample 1"
+
+
+def test_a_masked_sample_that_differs_prevents_a_pass(tmp_path, capsys):
+    masked = sample(loss_masks=[0] * 4)
+    assert diff(capsys, write(tmp_path, sample(), masked))[0] == 0
+    flip(masked["log_probs"].numpy(), 1)
+    code, result = diff(capsys, write(tmp_path, sample(), masked))
+    assert code == 3 and "left out do differ" in result["reasons"][0]
+
+
+def test_a_folder_tells_dumps_from_checkpoints(tmp_path, capsys):
+    for name in "resumed", "checkpoint":
+        (tmp_path / name).mkdir()
+    whole = write(tmp_path, sample())
+    write(tmp_path / "resumed", sample(log_probs=-torch.ones(4)), rollout_id=8)
+    torch.save({"weight": torch.ones(2)}, tmp_path / "checkpoint/optimizer.pt")
+    code, result = diff(capsys, tmp_path)
+    assert (code, result["first_bad_step"]) == (1, 8)
+    assert result["unread"] == [str(tmp_path / "checkpoint/optimizer.pt")]
+    (tmp_path / "cut.pt").write_bytes(whole.read_bytes()[:200])
+    assert "cut.pt is not a whole file" in diff(capsys, tmp_path)[1]["error"]

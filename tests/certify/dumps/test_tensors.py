@@ -70,3 +70,32 @@ def test_values_as_engines_and_loops_hand_them_over(logprobs):
     unmasked = compare_logprobs(*sides, step=torch.tensor(3))
     assert (unmasked.first_bad_step, unmasked.tokens.non_finite) == (3, 1)
     assert str(unmasked).startswith("FAILED: 1 of 2 logprobs differ")
+
+
+def test_sides_that_saw_different_tokens_never_pass(logprobs):
+    seen = [list(range(10 + row)) for row in range(4)]
+    padded = torch.tensor([[-1] * (13 - len(row)) + row for row in seen])
+    contexts = {"generation_ids": seen, "training_ids": padded}
+    assert compare_logprobs(logprobs, logprobs.clone(), **contexts)
+    padded[2, 4] = 99
+    for training, verdict in (logprobs.clone(), "INCONCLUSIVE"), (logprobs - 1, "FAILED"):
+        result = compare_logprobs(logprobs, training, **contexts)
+        assert result.verdict == verdict
+        assert "sample 2, at position 3: generation saw token 3, and training token 99" in str(
+            result
+        )
+    with pytest.raises(UsageError, match="training_ids is None"):
+        compare_logprobs(logprobs, logprobs.clone(), generation_ids=seen)
+    with pytest.raises(UsageError, match="generation_ids has 3"):
+        compare_logprobs(logprobs, logprobs.clone(), generation_ids=seen[:3], training_ids=seen[:3])
+
+
+def test_a_response_tokenised_to_another_length_is_a_verdict():
+    result = compare_logprobs(
+        [[-1.0], [-1.0, -2.0]],
+        [[-1.0], [-1.0]],
+        generation_ids=[[1, 2], [1, 2, 3]],
+        training_ids=[[1, 2], [1, 2]],
+    )
+    assert (result.verdict, result.tokens.compared) == ("INCONCLUSIVE", 1)
+    assert "generation saw token 3, and training no more" in str(result)
