@@ -29,7 +29,7 @@ class Output:
 
     def write(self, text: str) -> int:
         if self.headline is None and text:
-            self.headline = text[:200].partition("\n")[0]
+            self.headline = text[:200].partition("\n")[0].strip()
         if self._stream is None:
             self.error = OSError(errno.EBADF, os.strerror(errno.EBADF))
         elif not self.error:
