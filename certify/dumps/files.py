@@ -22,7 +22,8 @@ REFUSED = {
 
 def read_dumps(paths: Sequence[Path]) -> Iterator[Batch | Unread]:
     """A file that names no step, inside or in its name, is numbered by its place, from 0."""
-    files, others = {}, {}
+    files: dict[str, Path] = {}
+    others: dict[str, Path] = {}
     for path in paths:
         if path.name == REPORT_FILE:
             raise UsageError(f"{path} holds no logprobs. Name its folder, or {EVIDENCE_FILE}.")

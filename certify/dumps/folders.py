@@ -9,7 +9,7 @@ from pathlib import Path
 from certify.dumps.compressed import unpacked
 from certify.dumps.nemo import GENERATION, MAX_LINE, TRAINING
 from certify.errors import UsageError
-from certify.inputs.textfile import opened, stream_lines
+from certify.inputs.textfile import MIB, opened, stream_lines
 from certify.report import EVIDENCE_FILE, REPORT_FILE
 
 IN_A_FOLDER = (EVIDENCE_FILE, "train_data_step*.jsonl", "*.pt")
@@ -28,9 +28,8 @@ def find_dumps(folder: Path) -> tuple[list[Path], list[Path]]:
         raise UsageError(f"The folder {folder} holds none of: {', '.join(IN_A_FOLDER)}. {fix}")
     entries = list(_walk(folder, set(folder.resolve().parents)))
     dumps = _dumps(entries, folder)
-    others = [it for it in entries if MAY_BE_A_DUMP.search(it.name) or not os.path.isfile(it)]
     in_order = sorted(dumps, key=lambda path: (named_step(path) or 0, path))
-    return in_order, [path for path in others if path not in dumps]
+    return in_order, [path for path in entries if path not in dumps and _may_be_a_dump(path)]
 
 
 def named_step(path: Path) -> int | None:
@@ -74,6 +73,18 @@ def _is_dump(path: Path, folder: Path) -> bool:
         # A report kept among the dumps that it was made from would count them twice.
         return path.parent == folder or not os.path.exists(path.with_name(REPORT_FILE))
     return path.match("train_data_step*.jsonl") or (os.path.isfile(path) and _has_logprobs(path))
+
+
+def _may_be_a_dump(path: Path) -> bool:
+    """By its name, or by a key near its start. What cannot be looked into may be anything."""
+    if MAY_BE_A_DUMP.search(path.name) or not os.path.isfile(path):
+        return True
+    try:
+        with opened(path) as file:
+            start = unpacked(file).read(MIB)
+    except UsageError:
+        return True
+    return TRAINING.encode() in start
 
 
 def _has_logprobs(path: Path) -> bool:

@@ -72,6 +72,7 @@ def test_a_step_that_cannot_be_read_is_refused(logs, capsys, suffix, data, cause
 def test_what_may_be_a_dump_is_named_in_the_signed_report(logs, capsys):
     put(logs / "config.json", b"{}")
     named = [put(logs / it, b"{}") for it in ("old.tar", "train_data_step1.md5", "val.jsonl")]
+    named.append(put(logs / "whole.json", b"[\n" + BAD + b"]"))
     code, first = diff(capsys, logs, "--out", logs / "a-report")
     assert (code, first["unread"]) == (0, list(map(str, named)))
     assert str(named[0]) in certify(capsys, "show", logs / "a-report")[1]
