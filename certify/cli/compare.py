@@ -8,11 +8,11 @@ from certify.cli.common import (
     Format,
     FormatOption,
     JsonOption,
-    TrustOption,
     print_formatted,
     print_json,
     require_one_format,
 )
+from certify.cli.once import TrustFiles, once
 from certify.errors import UsageError
 
 
@@ -24,11 +24,13 @@ def compare(
     require_same_bits: Annotated[
         bool, typer.Option("--require-same-bits", help="Exit 1 unless bits_digest is the same.")
     ] = False,
-    base_commit: Annotated[
-        str | None,
-        typer.Option(metavar="SHA", help="The commit of the first run, with a clean tree."),
+    base_commits: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--base-commit", metavar="SHA", help="The commit of the first run, with a clean tree."
+        ),
     ] = None,
-    trust: TrustOption = None,
+    trust: TrustFiles = None,
     form: FormatOption = Format.TEXT,
     as_json: JsonOption = False,
 ) -> None:
@@ -45,8 +47,9 @@ def compare(
         raise UsageError("compare needs two folders or more. `certify show DIR` prints one.")
     for folder in folders:
         require_folder(folder)
+    base_commit = once("--base-commit", base_commits)
     require_full_hash("--base-commit", base_commit)
-    trusted = trusted_keys(trust)
+    trusted = trusted_keys(once("--trust", trust))
     runs, problems = [], []
     for folder in folders:
         try:
@@ -59,7 +62,7 @@ def compare(
         history = History(problems=problems)
     else:
         names = list(map(str, folders))
-        history = compare_runs(runs, names, same_bits=require_same_bits, self_signed=trust is None)
+        history = compare_runs(runs, names, same_bits=require_same_bits, self_signed=not trust)
 
     page = history_page(history)
     if form == Format.HTML and not problems:

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from certify.cli.common import FolderArgument, JsonOption, print_json
+from certify.cli.once import once
 from certify.errors import UsageError
 from certify.report import SIGNATURE_FILE
 from certify.report.printable import printable
@@ -12,7 +13,7 @@ from certify.report.printable import printable
 def sign(
     folder: FolderArgument,
     key: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(metavar="FILE", help="The private key. Without it, CERTIFY_SIGNING_KEY."),
     ] = None,
     as_json: JsonOption = False,
@@ -23,11 +24,11 @@ def sign(
     from certify.signing.keys import KEY_VARIABLE, fingerprint, given_key
 
     require_folder(folder)
-    private = given_key(key)
+    private = given_key(once("--key", key))
     if private is None:
         raise UsageError(f"no key to sign with. Pass --key FILE, or set {KEY_VARIABLE}.")
     signed = {
-        "verdict": sign_folder(folder, private).verdict,
+        "verdict": sign_folder(folder, private, received=True).verdict,
         "key_id": fingerprint(private.public_key()),
         "signature": str(folder / SIGNATURE_FILE),
     }

@@ -7,22 +7,23 @@ from certify.cli.common import (
     Format,
     FormatOption,
     JsonOption,
-    TrustOption,
     print_formatted,
     print_json,
     require_one_format,
 )
+from certify.cli.once import TrustFiles, once
 from certify.errors import UsageError
 
 
 def verify(
     folder: FolderArgument,
-    trust: TrustOption = None,
+    trust: TrustFiles = None,
     commit: Annotated[
-        str | None, typer.Option(metavar="SHA", help="The commit that ran, with a clean tree.")
+        list[str] | None,
+        typer.Option(metavar="SHA", help="The commit that ran, with a clean tree."),
     ] = None,
-    config: Annotated[
-        str | None, typer.Option("--config", metavar="CONFIG", help="The config that ran.")
+    configs: Annotated[
+        list[str] | None, typer.Option("--config", metavar="CONFIG", help="The config that ran.")
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -49,14 +50,16 @@ def verify(
 
     require_one_format(form, as_json)
     require_folder(folder)
+    config = once("--config", configs)
     if config == "":
         raise UsageError("--config is empty. Name a file, or one of the ready configs.")
     if overrides and config is None:
         raise UsageError("--set overrides a config. Name that with --config, or use --require.")
     asked = None if config is None else AskedRun.read(config, overrides or ())
     requirements = tuple(map(Requirement.parse, require or ()))
-    gate = Gate(commit, asked, requirements, tuple(map(TaxBound.parse, max_tax or ())))
-    result = verify_folder(folder, gate, trust)
+    bounds = tuple(map(TaxBound.parse, max_tax or ()))
+    gate = Gate(once("--commit", commit), asked, requirements, bounds)
+    result = verify_folder(folder, gate, once("--trust", trust))
     if as_json:
         print_json(result.model_dump())
     else:

@@ -1,6 +1,7 @@
 """Compare the evidence's bits, as integers."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,17 @@ def common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     length = min(len(first), len(second))
     unequal = np.flatnonzero(first[:length] != second[:length])
     return int(unequal[0]) if len(unequal) else length
+
+
+def repeats(evidence: Evidence) -> Iterator[tuple[slice, slice, int]]:
+    """A request's first sequence of a step, a later one, and how many tokens they share."""
+    firsts: dict[tuple[int, int], slice] = {}
+    keys = zip(evidence.step.tolist(), evidence.request.tolist(), strict=True)
+    for sequence, key in enumerate(keys):
+        span = evidence.span(sequence)
+        first = firsts.setdefault(key, span)
+        if first is not span:
+            yield first, span, common_prefix(evidence.token_ids[first], evidence.token_ids[span])
 
 
 class Comparison:
@@ -85,14 +97,7 @@ class Comparison:
         """
         evidence = self.evidence
         drift = np.zeros(len(evidence.mask), bool)
-        firsts: dict[tuple[int, int], slice] = {}
-        keys = zip(evidence.step.tolist(), evidence.request.tolist(), strict=True)
-        for sequence, key in enumerate(keys):
-            span = evidence.span(sequence)
-            first = firsts.setdefault(key, span)
-            if first is span:
-                continue
-            shared = common_prefix(evidence.token_ids[first], evidence.token_ids[span])
+        for first, span, shared in repeats(evidence):
             for name in RESULTS:
                 # Where the tokens part, the logits row still had the same context.
                 length = shared + 1 if name == "digests" else shared

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from certify.comparison.bits import bits, finite_or_none
+from certify.comparison.bits import bits, finite_or_none, repeats
+from certify.config.schema import ROLES
 from certify.report.evidence import Evidence
 from certify.report.schema import Metrics
 
@@ -31,8 +32,11 @@ class Sums:
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Sums":
-        generation = evidence.generation_logprobs[evidence.mask]
-        training = evidence.training_logprobs[evidence.mask]
+        mask = evidence.mask
+        return cls.between(evidence.generation_logprobs[mask], evidence.training_logprobs[mask])
+
+    @classmethod
+    def between(cls, generation: NDArray[np.float32], training: NDArray[np.float32]) -> "Sums":
         if not len(generation):
             return cls()
         with np.errstate(all="ignore"):
@@ -77,6 +81,26 @@ class Sums:
 
 def measure(evidence: Evidence) -> Metrics:
     return Sums.of(evidence).metrics()
+
+
+def measure_gaps(evidence: Evidence) -> dict[str, Metrics]:
+    """Between the sides' processed logprobs, and between each side's first and later results."""
+    mask = evidence.mask
+    pairs = {
+        "processed": (
+            evidence.generation_processed_logprobs[mask],
+            evidence.training_processed_logprobs[mask],
+        )
+    }
+    origin = np.full(len(mask), -1)
+    for first, span, shared in repeats(evidence):
+        origin[span][:shared] = np.arange(first.start, first.start + shared)
+    later = np.flatnonzero((origin >= 0) & mask & mask[origin])
+    for role in ROLES if len(later) else ():
+        for name in role, f"{role}_processed":
+            values = getattr(evidence, f"{name}_logprobs")
+            pairs[f"{name}_drift"] = values[origin[later]], values[later]
+    return {name: Sums.between(*pair).metrics() for name, pair in pairs.items()}
 
 
 def _k3(x: NDArray[np.float64]) -> NDArray[np.float64]:

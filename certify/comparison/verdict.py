@@ -1,10 +1,10 @@
 """The one place that decides a verdict. `verify` asks it again, of the signed report."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from certify.comparison.accuracy import MIN_TOKENS
 from certify.config.schema import ROLES
-from certify.report.schema import Report, Verdict
+from certify.report.schema import Metrics, Report, Verdict
 
 DIFFERENCES = {
     "mismatched": "logprobs differ between generation and training",
@@ -12,6 +12,13 @@ DIFFERENCES = {
     "rows_mismatched": "logits rows differ between generation and training",
     "generation_drift": "generation results changed with the schedule",
     "training_drift": "training results changed with the schedule",
+}
+GAPS = {
+    "processed": " of the processed logprobs",
+    "generation_drift": " between generation's schedules",
+    "generation_processed_drift": " of the processed logprobs between generation's schedules",
+    "training_drift": " between training's schedules",
+    "training_processed_drift": " of the processed logprobs between training's schedules",
 }
 
 
@@ -22,9 +29,10 @@ def judge(report: Report) -> tuple[Verdict, list[str]]:
     differences = list(_differences(report))
     failures = list(_wrong_values(report))
     doubts = list(_doubts(report))
-    tolerance = report.config.get("tolerance")
-    if differences and isinstance(tolerance, dict) and tolerance:
-        failures += _exceeded(report, tolerance)
+    if differences and report.tolerance:
+        failures += _exceeded(report)
+        if report.rules_version > 1:
+            failures += _unmeasured(report)
     else:
         failures = differences + failures
     if failures:
@@ -34,10 +42,10 @@ def judge(report: Report) -> tuple[Verdict, list[str]]:
     return ("WITHIN_TOLERANCE", differences) if differences else ("CERTIFIED", [])
 
 
-def _differences(report: Report) -> Iterator[str]:
+def _differences(report: Report, leave_out: Collection[str] = ()) -> Iterator[str]:
     tokens, routing = report.tokens, report.routing
     for name, text in DIFFERENCES.items():
-        count = getattr(tokens, name)
+        count = 0 if name in leave_out else getattr(tokens, name)
         # Without temperature or truncation, the processed logprobs are the raw ones.
         if count and not (name == "processed_mismatched" and count == tokens.mismatched):
             yield f"{count:,} of {tokens.compared:,} {text}"
@@ -47,12 +55,28 @@ def _differences(report: Report) -> Iterator[str]:
         yield from report.precision.differences()
 
 
-def _exceeded(report: Report, tolerance: dict) -> Iterator[str]:
-    metrics = report.metrics.model_dump()
-    for name, bound in tolerance.items():
-        value = metrics.get(name)
-        if value is None or not isinstance(bound, int | float) or value > bound:
-            yield f"{name} is {value}, beyond the tolerance of {bound}"
+def _exceeded(report: Report) -> Iterator[str]:
+    # Without temperature or truncation, the processed logprobs would repeat each reason.
+    distinct: list[Metrics] = []
+    for gap, metrics in [("", report.metrics), *report.gaps.items()]:
+        if metrics in distinct:
+            continue
+        distinct.append(metrics)
+        for name, bound in report.tolerance.items():
+            value = dict(metrics).get(name)
+            if value is None or not isinstance(bound, int | float) or value > bound:
+                yield f"{name}{GAPS.get(gap, '')} is {value}, beyond the tolerance of {bound}"
+
+
+def _unmeasured(report: Report) -> Iterator[str]:
+    """Logits rows, experts and formats have no size but that of the logprobs which they move."""
+    if report.tokens.mismatched:
+        return
+    measured = {"processed_mismatched"} | {it for it, gap in report.gaps.items() if gap.max_ulp}
+    # Drift counts processed logprobs too.
+    measured |= {name.replace("_processed", "") for name in measured}
+    for difference in _differences(report, leave_out=measured):
+        yield f"{difference}, and no logprob shows by how much, so the tolerance does not cover it"
 
 
 def _wrong_values(report: Report) -> Iterator[str]:

@@ -1,14 +1,16 @@
 """Put a report together. Everything that follows from the evidence is derived here."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from certify.comparison.bits import Comparison
-from certify.comparison.metrics import measure
+from certify.comparison.metrics import measure, measure_gaps
 from certify.comparison.verdict import judge
 from certify.report.evidence import Evidence
-from certify.report.schema import Report, ScenarioResult
+from certify.report.schema import RULES_VERSION, Report, ScenarioResult
 
 
 def build_report(
@@ -26,6 +28,7 @@ def build_report(
     ]
     unjudged = Report(
         schema_version=1,
+        rules_version=RULES_VERSION,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         verdict="INCONCLUSIVE",
         reasons=[],
@@ -35,5 +38,13 @@ def build_report(
         scenarios=results,
         **fields,
     )
+    gaps = measure_gaps(evidence) if unjudged.tolerance else {}
+    unjudged = unjudged.model_copy(update={"gaps": gaps, "config_digest": config_digest(unjudged)})
     verdict, reasons = judge(unjudged)
     return unjudged.model_copy(update={"verdict": verdict, "reasons": reasons})
+
+
+def config_digest(report: Report) -> str:
+    """Of the config as report.json spells it, so that `sign` notices an edit."""
+    written = json.loads(report.model_dump_json(include={"config"}))["config"]
+    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()

@@ -65,10 +65,10 @@ def repository_state(folder: Path) -> Source | None:
 
     Untracked files make it dirty, since code may import them, unless runs leave them behind.
     """
-    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    commit = git(folder, "rev-parse", "--verify", "HEAD")
     if commit is None:
         return None
-    status = _git(
+    status = git(
         folder, "status", "--porcelain", "-z", "--untracked-files=all", "--ignore-submodules=none"
     )
     dirty = status is None or not all(map(_left_by_a_run, filter(None, status.split("\0"))))
@@ -129,7 +129,8 @@ def _left_by_a_run(status_entry: str) -> bool:
     )
 
 
-def _git(folder: Path, *arguments: str) -> str | None:
+def git(folder: Path, *arguments: str) -> str | None:
+    """A command's output, or None if it fails."""
     # Hooks set these, and they would name one repository whatever the folder.
     local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     try:

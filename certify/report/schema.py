@@ -1,10 +1,11 @@
 """The shape of report.json.
 
 Released reports must open for ever: a new field needs a default, and any other change needs a
-new `schema_version` with a migration.
+new `schema_version` with a migration. They must keep their verdicts too: a stricter rule in
+`judge` applies from a new `rules_version` on.
 """
 
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import JsonValue
 
@@ -14,6 +15,8 @@ from certify.report.precision import PrecisionAudit
 from certify.report.record import Record
 
 Verdict = Literal["CERTIFIED", "WITHIN_TOLERANCE", "FAILED", "INCONCLUSIVE"]
+
+RULES_VERSION: Final = 2  # From 2 on, a tolerance bounds `gaps` too.
 
 EXIT_CODES: dict[Verdict, int] = {
     "CERTIFIED": 0,
@@ -42,7 +45,7 @@ class Tokens(Record):
 
 
 class Metrics(Record):
-    """Over the raw logprobs. A metric that is not finite, or has no tokens, is None."""
+    """Of two sets of logprobs. A metric that is not finite, or has no tokens, is None."""
 
     gen_kl_error: float | None
     policy_kl_error: float | None
@@ -115,6 +118,8 @@ class Scope(Record):
     not_covered: dict[str, str] = {}  # A scenario or check, and why it did not run.
     unlike_a_job: list[str] = []  # Where the harness ran an engine otherwise than a job does.
     weights_digest: str | None = None
+    suite_version: int = 1
+    weights_version: int | None = 1  # Of synthetic weights, and of no meaning for others.
 
 
 class SideRecord(Record):
@@ -134,9 +139,22 @@ class Source(Record):
     dirty: bool
 
 
+class Import(Record):
+    """One copy of a package that ran."""
+
+    name: str
+    path: str  # From the repository's top if it lies there, and with ~ for the user's folder.
+    imported_by: list[str] = []  # The sides, and "controller".
+    compared_with: str | None  # The commit around the importing process's working directory.
+    in_commit: Literal["same", "differs", "absent"]
+    differing: list[str] = []  # Modules and native sources.
+    not_compared: list[str] = []  # Compiled, generated or unreadable.
+
+
 class Provenance(Record):
     source: Source | None  # The working directory's repository.
     editable_installs: dict[str, Source | None] = {}
+    imports: list[Import] | None = None  # None where they were not recorded.
     versions: dict[str, str] = {}
     digests: dict[str, str] = {}
     environment: dict[str, str] = {}
@@ -144,6 +162,7 @@ class Provenance(Record):
 
 class Report(Record):
     schema_version: Literal[1]
+    rules_version: Literal[1, 2] = 1  # Of the rules that gave the verdict.
     kind: Literal["run", "dump"]
     created: str
     verdict: Verdict
@@ -151,7 +170,8 @@ class Report(Record):
     error: str | None = None  # What cut the run short.
     scope: Scope
     tokens: Tokens
-    metrics: Metrics
+    metrics: Metrics  # Between the sides' raw logprobs.
+    gaps: dict[str, Metrics] = {}  # With a tolerance, the other differences that it bounds.
     bits_digest: str
     scenarios: list[ScenarioResult]  # The evidence's `scenario` indexes this list.
     control: Control | None = None
@@ -163,5 +183,18 @@ class Report(Record):
     bench: Bench | None = None
     sides: dict[str, SideRecord] = {}
     config: dict[str, JsonValue]  # Plain data, so that a report outlives the config's schema.
+    config_digest: str | None = None
     provenance: Provenance
     timings: dict[str, float] = {}
+
+    @property
+    def tolerance(self) -> dict[str, JsonValue]:
+        bounds = self.config.get("tolerance")
+        return bounds if isinstance(bounds, dict) else {}
+
+    def setting(self, key: str) -> JsonValue:
+        """A value of the config by its dotted key. None if it is absent, as in a dump."""
+        found: JsonValue = self.config
+        for name in key.split("."):
+            found = found.get(name) if isinstance(found, dict) else None
+        return found

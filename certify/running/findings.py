@@ -15,13 +15,16 @@ from certify.config.schema import ROLES, Config, Role
 from certify.protocol import SideFacts
 from certify.report.bench import Bench
 from certify.report.build import build_report
+from certify.report.checkout import Checkout
 from certify.report.divergence import Divergence
 from certify.report.evidence import Evidence, Pair
+from certify.report.imports import loaded_modules, merge_imports, trace_imports
 from certify.report.precision import PrecisionAudit
 from certify.report.provenance import allowed_environment, repository_state
 from certify.report.schema import (
     Accuracy,
     Control,
+    Import,
     Provenance,
     Refit,
     Report,
@@ -53,6 +56,9 @@ class Findings:
     digests: dict[str, str] = field(default_factory=dict)
     editable_installs: dict[str, Source | None] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=lambda: allowed_environment(os.environ))
+    imports: dict[str, list[Import]] = field(default_factory=dict)  # Of all of a side's ranks.
+    suite_version: int = 1
+    weights_version: int = 1  # Of synthetic weights.
     error: str | None = None
 
     def __post_init__(self) -> None:
@@ -100,6 +106,7 @@ class Findings:
             notes.append(f"{len(ranks)} ranks {why}, and use gloo instead of NCCL")
         self.substitutions += [f"{role}: {text}" for text in notes]
         self.unlike_a_job += [f"{role}: {text}" for facts in every for text in facts.unlike_a_job]
+        self.imports[role] = [it for facts in every for it in facts.imports.values()]
         self.sides[role] = SideRecord(
             device="+".join(sorted({facts.device for facts in every})),
             device_name=ranks[0].device_name,
@@ -119,6 +126,7 @@ class Findings:
         if source is not None and repository_state(Path.cwd()) != source:
             source = Source(commit=source.commit, dirty=True)  # It changed while we ran.
         evidence = Evidence.from_pairs(self.pairs)
+        synthetic = self.config.model.weights == "synthetic"
         report = build_report(
             evidence,
             self.scenarios,
@@ -130,6 +138,8 @@ class Findings:
                 not_covered=self.not_covered,
                 unlike_a_job=list(dict.fromkeys(self.unlike_a_job)),
                 weights_digest=self.digests.get("weights"),
+                suite_version=self.suite_version,
+                weights_version=self.weights_version if synthetic else None,
             ),
             control=self.control,
             accuracy=self.accuracy,
@@ -143,6 +153,7 @@ class Findings:
             provenance=Provenance(
                 source=source,
                 editable_installs=self.editable_installs,
+                imports=self._imports(),
                 versions={
                     "logprob-certify": metadata.version("logprob-certify"),
                     "python": platform.python_version(),
@@ -154,3 +165,9 @@ class Findings:
             timings={name: round(seconds, 2) for name, seconds in timings.items()},
         )
         return report, evidence
+
+    def _imports(self) -> list[Import]:
+        own = {name: it for name, it in loaded_modules().items() if name.split(".")[0] == "certify"}
+        controller = trace_imports(own, Checkout.around(Path.cwd()), always=["certify"], named=())
+        sides = {"controller": list(controller.values())} | self.imports
+        return merge_imports((side, it) for side, imports in sides.items() for it in imports)

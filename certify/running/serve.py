@@ -15,12 +15,19 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from importlib import metadata
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from certify.errors import UsageError
+from certify.protocol import Harness
+from certify.report.checkout import Checkout
+from certify.report.imports import loaded_modules, trace_imports
 from certify.report.provenance import editable_installs
+from certify.report.schema import Import
 
 # The least time between signs of life. Loading gives one for each of thousands of tensors.
 HEARTBEAT_SECONDS = 0.02
@@ -54,6 +61,7 @@ class Server:
         self.connection = connection
         self.targets: dict[str, Any] = {}
         self._next_heartbeat = 0.0
+        self._start = Path.cwd()  # The code under test may leave it.
 
     def answer(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
         if method == "open":
@@ -64,7 +72,22 @@ class Server:
             return self.targets[name].load(self.targets["training"])
         if method == "editable_installs":
             return editable_installs()
+        if method == "facts":
+            harness = self.targets[name]
+            return replace(harness.facts(), imports=self._imports(harness))
         return getattr(self.targets[name], method)(*arguments)
+
+    @cached_property
+    def _checkout(self) -> Checkout | None:
+        return Checkout.around(self._start)
+
+    def _imports(self, harness: Harness) -> dict[str, Import]:
+        side = harness.setup.side
+        targets = [*side.kernels.values(), *[side.engine] * (":" in side.engine)]
+        named = {target.partition(":")[0] for target in targets} | {type(harness).__module__}
+        named |= {getattr(pkgutil.resolve_name(it), "__module__", "") for it in targets}
+        always = "certify", "harnesses", "torch", "transformers", side.engine
+        return trace_imports(loaded_modules(), self._checkout, always, named)
 
     def progress(self, tokens: int) -> None:
         now = time.monotonic()

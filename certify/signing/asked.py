@@ -4,10 +4,13 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from certify.config.presets import presets
+from certify.config.resolved import Resolved
 from certify.config.schema import ROLES, Config
+from certify.errors import UsageError
 from certify.report.schema import Report
 
 # These cannot weaken a run. `device` is held against the device that really ran.
@@ -24,11 +27,17 @@ class AskedRun:
     @classmethod
     def read(cls, name: str, overrides: Sequence[str]) -> "AskedRun":
         """Read the config and its files. Nothing is downloaded."""
-        from certify.config.load import load_config
+        from certify.config.load import resolve, runnable
         from certify.inputs.prompts import load_prompts
         from certify.report.provenance import input_digests
 
-        config = load_config(name, overrides)
+        resolved = runnable(resolve(name, overrides))
+        if _is_empty(resolved):
+            raise UsageError(
+                f"--config {name} holds no setting. Name the config that was to run, "
+                "or `default` for the defaults."
+            )
+        config = resolved.config
         digests = input_digests(config, load_prompts(config.prompts))
         model = config.model
         if model.name in presets():
@@ -77,6 +86,18 @@ def same(first: object, second: object) -> bool:
 
 def spell(value: object) -> str:
     return "absent" if value is ABSENT else f"{json.dumps(value):.200}"
+
+
+def _is_empty(resolved: Resolved) -> bool:
+    """A file that a failed step left empty would otherwise ask for the defaults."""
+    from certify.config.tree import leaves, read_file
+
+    file = resolved.files[0]
+    if any(it.place.startswith(file) for it in resolved.settings.values()):
+        return False
+    # Overrides may hide all its settings. A pipe cannot be read again to see.
+    tree = read_file(Path(file))[0] if os.path.isfile(file) else {}
+    return all(value is None for _, value in leaves(tree))
 
 
 def _with_defaults(value: Any, default: Any) -> Any:

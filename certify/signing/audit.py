@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from certify.comparison.bits import Comparison
-from certify.comparison.metrics import measure
+from certify.comparison.metrics import measure, measure_gaps
 from certify.comparison.verdict import judge
 from certify.report.evidence import Evidence
 from certify.report.read import InvalidReport
@@ -34,7 +34,12 @@ def _disagreements(report: Report, evidence: Evidence) -> Iterator[str]:
             yield f"the counts of scenario {scenario.name} are not those of the evidence"
         if scenario.first_bad_tokens != comparison.first_bad_tokens(index):
             yield f"the first bad tokens of scenario {scenario.name} are not those of the evidence"
-    yield from _wrong_metrics(report.metrics, measure(evidence))
+    yield from _wrong_metrics("metrics", report.metrics, measure(evidence))
+    gaps = measure_gaps(evidence) if report.tolerance and report.rules_version > 1 else {}
+    if report.gaps.keys() != gaps.keys():
+        yield f"gaps lists {sorted(report.gaps)}, and the evidence gives {sorted(gaps)}"
+    for name in gaps.keys() & report.gaps.keys():
+        yield from _wrong_metrics(f"gaps.{name}", report.gaps[name], gaps[name])
     if report.bits_digest != evidence.bits_digest():
         yield "bits_digest is not that of the evidence"
     verdict, _ = judge(report)
@@ -42,7 +47,7 @@ def _disagreements(report: Report, evidence: Evidence) -> Iterator[str]:
         yield f"the verdict is {report.verdict}, and the findings give {verdict}"
 
 
-def _wrong_metrics(claims: Metrics, truth: Metrics) -> Iterator[str]:
+def _wrong_metrics(field: str, claims: Metrics, truth: Metrics) -> Iterator[str]:
     # exp and log differ between machines in their last digits. The KL metrics subtract d from
     # expm1(d), so their error is relative to d, and not to their own far smaller value.
     slack = LAST_DIGITS * min(truth.mean_abs_diff or 0, 1)
@@ -53,4 +58,4 @@ def _wrong_metrics(claims: Metrics, truth: Metrics) -> Iterator[str]:
         else:
             agree = math.isclose(claimed, measured, rel_tol=LAST_DIGITS, abs_tol=slack)
         if not agree:
-            yield f"metrics.{name} is {claimed}, and the evidence gives {measured}"
+            yield f"{field}.{name} is {claimed}, and the evidence gives {measured}"

@@ -13,6 +13,7 @@ from certify.report import EVIDENCE_FILE, REPORT_FILE, SIGNATURE_FILE
 from certify.report.read import parse_evidence, parse_report, read_file
 from certify.report.schema import Report
 from certify.signing.audit import audit
+from certify.signing.consistency import require_consistent
 from certify.signing.files import write_whole
 from certify.signing.keys import PrivateKey, fingerprint, sign
 from certify.signing.statement import describe, make_statement
@@ -84,11 +85,16 @@ def seal(payload: bytes, key: PrivateKey) -> bytes:
     return json.dumps(bundle, indent=2).encode() + b"\n"
 
 
-def sign_folder(folder: Path, key: PrivateKey) -> Report:
-    """Sign the folder's report and evidence, unless they disagree. Return the report."""
+def sign_folder(folder: Path, key: PrivateKey, *, received: bool = False) -> Report:
+    """Sign the folder's report and evidence, unless they disagree. Return the report.
+
+    A folder that was `received`, and not just written, may have been edited on its way.
+    """
     files = {name: read_file(folder, name) for name in SIGNED_FILES}
     report = parse_report(files[REPORT_FILE])
     audit(report, parse_evidence(files[EVIDENCE_FILE]))
+    if received:
+        require_consistent(report)
     statement = make_statement(report, [describe(name, data) for name, data in files.items()])
     bundle = seal(json.dumps(statement).encode(), key)
     try:

@@ -11,6 +11,7 @@ from certify.config.schema import Config
 from certify.errors import UsageError
 from certify.report.schema import Report, Scope
 from certify.signing.asked import ABSENT, AskedRun, same, spell
+from certify.signing.origins import left_open, other_versions
 
 THIS_TOOL = "logprob-certify"
 
@@ -87,6 +88,7 @@ class Gate:
             for name, source in report.provenance.editable_installs.items():
                 if source is None or source.dirty:
                     yield f"no commit describes the editable install of {name}"
+            yield from left_open(report)
         if self.asked is not None:
             yield from self.asked.caveats
 
@@ -128,3 +130,4 @@ def other_source(report: Report, commit: str) -> Iterator[str]:
         yield f"the run was made at commit {source.commit}, not {commit}"
     if source.dirty:
         yield "the run was made in a dirty tree, with uncommitted changes or untracked files"
+    yield from other_versions(report)

@@ -5,21 +5,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from certify.config.schema import ROLES, Layout
 from certify.precision.rows import precision_flags, precision_rows
 from certify.report.schema import Report, ScenarioResult
 from certify.views import words
 from certify.views.bench import bench_sections, tax_rows
 from certify.views.divergence import divergence_rows, operator_place
 from certify.views.page import Case, Page, Row, section
+from certify.views.scope import scope_rows, setting, setup_rows
 
 MAX_NAMED = 8  # Bad tokens of a scenario, or tensors of a refit. report.json has them all.
+IN_COMMIT = {
+    "same": "as in the commit",
+    "differs": "not as in the commit",
+    "absent": "no part of the commit",
+}
 UNCHECKED = "The signature has not been checked: `certify verify` does that."
 
 
 def verdict_page(report: Report, folder: Path) -> Page:
     """The summary alone."""
-    summary = section("Summary", [*_summary(report), *_scope(report), ("folder", str(folder))])
+    rows = [*_summary(report), *scope_rows(report.scope), ("folder", str(folder))]
+    summary = section("Summary", rows)
     return Page(report.verdict, words.TONES[report.verdict], [summary], subject(report))
 
 
@@ -43,20 +49,11 @@ def run_page(report: Report, folder: Path) -> Page:
 
 
 def subject(report: Report) -> str:
-    return _setting(report, "model", "name") or "recorded logprobs"
+    return setting(report.config, "model", "name") or "recorded logprobs"
 
 
 def _summary(report: Report) -> Iterator[Row]:
-    if model := _setting(report, "model", "name"):
-        yield "model", model
-        recipe = _setting(report, "precision", "recipe")
-        yield "precision", _setting(report, "precision", "dtype") + (recipe and f", {recipe}")
-    for role in ROLES:
-        if engine := _setting(report, role, "engine"):
-            stack = f"{_setting(report, role, 'stack')} stack"
-            yield role, words.listing([engine, stack, *_layout(report, role)])
-    if report.config.get("placement") == "colocated":
-        yield "placement", "colocated"
+    yield from setup_rows(report.config, report.scope)
     device = report.scope.device or "unknown"
     names = sorted({side.device_name for side in report.sides.values()} - {device, ""})
     yield "device", f"{device} ({', '.join(names)})" if names else device
@@ -74,12 +71,6 @@ def _summary(report: Report) -> Iterator[Row]:
     yield from (("reason", reason) for reason in report.reasons)
     yield from tax_rows(report.bench)
     yield from precision_flags(report.precision)
-
-
-def _scope(report: Report) -> Iterator[Row]:
-    yield from (("substituted", substitution) for substitution in report.scope.substitutions)
-    yield from (("unlike a job", difference) for difference in report.scope.unlike_a_job)
-    yield from (("not covered", f"{name}: {why}") for name, why in report.scope.not_covered.items())
 
 
 def _scenarios(report: Report) -> Iterator[Row]:
@@ -123,6 +114,9 @@ def _first_bad_tokens(report: Report) -> Iterator[Row]:
 def _metrics(report: Report) -> Iterator[Row]:
     if report.tokens.compared:
         yield from ((name, words.number(value, digits=6)) for name, value in report.metrics)
+    for gap, metrics in report.gaps.items():
+        bounded = ((name, value) for name, value in metrics if name in report.tolerance)
+        yield from ((f"{gap} {name}", words.number(value, digits=6)) for name, value in bounded)
 
 
 def _observed(report: Report) -> Iterator[Row]:
@@ -156,6 +150,8 @@ def _provenance(report: Report) -> Iterator[Row]:
     yield "source", words.commit(provenance.source)
     for name, source in provenance.editable_installs.items():
         yield "editable", f"{name} at {words.commit(source)}"
+    for it in provenance.imports or ():
+        yield "imported", f"{it.name} from {it.path} ({IN_COMMIT[it.in_commit]})"
     if provenance.versions:
         yield "versions", words.pairs(provenance.versions)
     digests = {"bits": report.bits_digest, "weights": report.scope.weights_digest}
@@ -186,17 +182,3 @@ def _cases(report: Report) -> Iterator[Case]:
 
 def _name(scenario: ScenarioResult) -> str:
     return words.scenario_name(scenario.name, scenario.step)
-
-
-def _setting(report: Report, group: str, key: str) -> str:
-    """A report of recorded logprobs has no model or engine in its config."""
-    values = report.config.get(group)
-    return str(values.get(key) or "") if isinstance(values, dict) else ""
-
-
-def _layout(report: Report, role: str) -> Iterator[str]:
-    side = report.config.get(role)
-    layout = side.get("layout") if isinstance(side, dict) else None
-    for name, default in Layout():
-        if isinstance(layout, dict) and layout.get(name, default) != default:
-            yield f"{name}={words.value(layout[name])}"

@@ -1,6 +1,7 @@
 """Small run folders, put together the way a run does it."""
 
 import json
+import subprocess
 from dataclasses import replace
 from functools import reduce
 from operator import getitem
@@ -95,6 +96,19 @@ def certify(capsys, *arguments):
     """Run a command in this process. Return its exit code, stdout and stderr."""
     code = execute([str(argument) for argument in arguments])
     return code, *capsys.readouterr()
+
+
+def git(folder, *arguments):
+    settings = ["-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    return subprocess.check_output(["git", "-C", folder, *settings, *arguments], text=True).strip()
+
+
+def commit_all(folder):
+    """Commit everything in a folder, which need not be a repository yet. Return the commit."""
+    git(folder, "init", "-q")
+    git(folder, "add", ".")
+    git(folder, "commit", "-qm", "Change")
+    return git(folder, "rev-parse", "HEAD")
 
 
 def private_text(key, form=PrivateFormat.PKCS8, encryption=None):

@@ -10,10 +10,11 @@ from certify.inputs.prompts import load_prompts
 from certify.report import SIGNATURE_FILE
 from certify.report.precision import PrecisionAudit
 from certify.report.provenance import input_digests
-from certify.report.schema import Provenance, Source
+from certify.report.schema import Provenance, Scope, Source
 from certify.signing.keys import KEY_VARIABLE, create_key, own_key_path
 from tests.certify.samples import COMMIT, certify, edit_json, public_ssh, sample_config, write_run
 
+FORMATS = "text", "markdown", "html", "junit", "csv"
 TOLERATE = ("--require", "verdict=WITHIN_TOLERANCE")
 
 
@@ -209,6 +210,48 @@ def test_keys_that_an_older_report_lacks_had_their_defaults(tmp_path, problems):
 def test_a_bad_option_is_never_skipped(tmp_path, capsys, option, value, message):
     code, _, err = certify(capsys, "verify", write_run(tmp_path / "run"), option, value)
     assert code == 2 and message in err
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff \r\n", "# suite: full", "---\n", "{}", "model:"])
+def test_a_config_with_no_setting_does_not_ask_for_the_defaults(tmp_path, capsys, text):
+    (tmp_path / "empty.yaml").write_text(text)
+    options = "--config", tmp_path / "empty.yaml", "--set", "model.name=tiny-dense"
+    code, _, err = certify(capsys, "verify", write_run(tmp_path / "run"), *options)
+    assert code == 2 and "holds no setting" in err
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "value"),
+    [
+        ("verify", "--config", "tiny-dense"),
+        ("verify", "--commit", COMMIT),
+        ("verify", "--trust", "key.pub"),
+        ("compare", "--trust", "key.pub"),
+        ("compare", "--base-commit", COMMIT),
+        ("sign", "--key", "key"),
+    ],
+)
+def test_the_last_of_two_values_does_not_win(tmp_path, capsys, monkeypatch, command, option, value):
+    monkeypatch.chdir(tmp_path)
+    key = create_key(tmp_path / "key") if option == "--trust" or command == "sign" else None
+    folders = [write_run(tmp_path / "run", key=key)] * (1 + (command == "compare"))
+    assert certify(capsys, command, *folders, option, value)[0] == 0
+    code, _, err = certify(capsys, command, *folders, option, "other", option, value)
+    assert code == 2 and f"{option} is given 2 times" in err
+
+
+@pytest.mark.parametrize("output", ["--json", *(f"--format={it}" for it in FORMATS)])
+def test_every_format_says_what_was_certified_and_what_was_not(tmp_path, capsys, output):
+    scope = Scope(
+        device="cuda",
+        substitutions=["fewer layers"],
+        unlike_a_job=["no scheduler"],
+        not_covered={"preemption": "no cache"},
+    )
+    folder = write_run(tmp_path / "run", scope=scope, config=sample_config(suite="full"))
+    code, out, _ = certify(capsys, "verify", folder, output)
+    said = "dense", "full", "cuda", "fewer layers", "no scheduler", "preemption", "no cache"
+    assert code == 0 and [words for words in said if words not in out] == []
 
 
 def test_control_characters_in_a_bundle_do_not_reach_the_terminal(tmp_path, capsys):

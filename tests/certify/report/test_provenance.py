@@ -1,15 +1,10 @@
 import json
-import subprocess
 
 import pytest
 
 from certify.report.provenance import allowed_environment, editable_installs, repository_state
 from certify.report.schema import Source
-
-
-def git(folder, *arguments):
-    settings = ["-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
-    return subprocess.check_output(["git", "-C", folder, *settings, *arguments], text=True).strip()
+from tests.certify.samples import commit_all, git
 
 
 @pytest.fixture
@@ -17,9 +12,7 @@ def repository(tmp_path):
     folder = tmp_path / "my engine"
     (folder / "reference").mkdir(parents=True)
     (folder / "reference" / "report.json").write_text("{}")
-    git(folder, "init", "-q")
-    git(folder, "add", ".")
-    git(folder, "commit", "-qm", "Start")
+    commit_all(folder)
     return folder
 
 

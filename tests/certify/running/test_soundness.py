@@ -62,6 +62,13 @@ def test_a_temperature_that_reaches_one_side_fails(run):
     assert "processed logprobs differ" in only_reason(report)
 
 
+def test_a_tolerance_bounds_the_processed_logprobs_too(run):
+    kernel = f"generation.kernels.logprobs={UNSOUND}:logprobs_without_temperature"
+    report = run("sampling.temperature=0.5", kernel, "tolerance.max_abs_diff=1e-9")
+    assert (report.verdict, report.metrics.max_abs_diff) == ("FAILED", 0)
+    assert "max_abs_diff of the processed logprobs" in only_reason(report)
+
+
 def test_a_one_sided_minus_infinity_fails_even_with_a_tolerance(run):
     kernel = f"training.kernels.logprobs={UNSOUND}:logprobs_of_the_best_token_only"
     report = run("sampling.top_k=50", kernel, "tolerance.gen_kl_error=1")

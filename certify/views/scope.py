@@ -1,0 +1,49 @@
+"""What a report is of, and what it leaves out. Every page that shows a pass has these rows."""
+
+from collections.abc import Iterator, Mapping
+
+from pydantic import JsonValue
+
+from certify.config.schema import ROLES, Layout
+from certify.report.schema import Scope
+from certify.views import words
+from certify.views.page import Row
+
+Settings = Mapping[str, JsonValue]
+
+
+def setup_rows(config: Settings, scope: Scope) -> Iterator[Row]:
+    if model := setting(config, "model", "name"):
+        yield "model", model
+        recipe = setting(config, "precision", "recipe")
+        yield "precision", setting(config, "precision", "dtype") + (recipe and f", {recipe}")
+    for role in ROLES:
+        if engine := setting(config, role, "engine"):
+            stack = f"{setting(config, role, 'stack')} stack"
+            yield role, words.listing([engine, stack, *_layout(config, role)])
+    if config.get("placement") == "colocated":
+        yield "placement", "colocated"
+    if suite := config.get("suite"):
+        yield "suite", f"{suite} (version {scope.suite_version})"
+    if isinstance(tolerance := config.get("tolerance"), dict):
+        yield "tolerance", words.pairs(tolerance)
+
+
+def scope_rows(scope: Scope) -> Iterator[Row]:
+    yield from (("substituted", substitution) for substitution in scope.substitutions)
+    yield from (("unlike a job", difference) for difference in scope.unlike_a_job)
+    yield from (("not covered", f"{name}: {why}") for name, why in scope.not_covered.items())
+
+
+def setting(config: Settings, group: str, key: str) -> str:
+    """A report of recorded logprobs has no model or engine in its config."""
+    values = config.get(group)
+    return str(values.get(key) or "") if isinstance(values, dict) else ""
+
+
+def _layout(config: Settings, role: str) -> Iterator[str]:
+    side = config.get(role)
+    layout = side.get("layout") if isinstance(side, dict) else None
+    for name, default in Layout():
+        if isinstance(layout, dict) and layout.get(name, default) != default:
+            yield f"{name}={words.value(layout[name])}"
