@@ -92,6 +92,9 @@ def taxes(before: Report, after: Report) -> list[TaxChange]:
 
 def _facts(report: Report) -> dict[Group, dict[str, Any]]:
     provenance, scope = report.provenance, report.scope
+    weights_version = (
+        scope.weights_version if report.setting("model.weights") == "synthetic" else None
+    )
 
     def by_side(*names: str) -> dict[str, Any]:
         return {
@@ -103,7 +106,9 @@ def _facts(report: Report) -> dict[Group, dict[str, Any]]:
         return {role: getattr(side, name) for role, side in report.sides.items()}
 
     return {
-        "inputs": {"kind": report.kind, "weights": scope.weights_digest} | provenance.digests,
+        "inputs": {"kind": report.kind, "weights": scope.weights_digest}
+        | {"suite_version": scope.suite_version, "weights_version": weights_version}
+        | provenance.digests,
         "kernels": {role: _kernels(side) for role, side in report.sides.items()},
         "config": ran_config(report),
         "settings": each_side("settings"),

@@ -1,16 +1,27 @@
 """The two answers for each run of a history: its parity, and its bits."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Literal
 
 from certify.history.changes import Change, TaxChange, Timing, changes, taxes, timings
+from certify.history.comparable import dropped_scenarios, not_retried, other_inputs, other_versions
 from certify.history.movement import Moved, Movement
 from certify.report.divergence import Divergence
 from certify.report.record import Record
-from certify.report.schema import Metrics, Report, Source, Tokens, Verdict
+from certify.report.schema import Metrics, Source, Tokens, Verdict
 from certify.signing.authenticate import SignedRun
 
-Parity = Literal["holds", "restored", "tolerated", "weakened", "broken", "still_broken", "unknown"]
+Parity = Literal[
+    "holds",
+    "restored",
+    "tolerated",
+    "weakened",
+    "broken",
+    "still_broken",
+    "unknown",
+    "not_comparable",
+]
 Bits = Literal["same", "same_where_shared", "moved", "not_comparable"]
 
 STRENGTH: dict[Verdict, int] = {
@@ -19,6 +30,8 @@ STRENGTH: dict[Verdict, int] = {
     "FAILED": 0,
     "INCONCLUSIVE": 0,
 }
+# These say that nothing got worse. A worse verdict is a regression whatever it follows.
+NEED_A_BASELINE = ("holds", "restored", "tolerated", "still_broken")
 
 
 class Entry(Record):
@@ -46,7 +59,9 @@ class Pairing(Record):
     bits: Bits
     parity_regressed: bool
     bits_regressed: bool  # The same bits were required, and `bits` is anything but "same".
-    not_comparable: list[str]
+    not_comparable: list[str]  # Why `bits` or `parity` is that.
+    versions: list[str]  # Those of the suite and of the synthetic weights, where they differ.
+    dropped: list[str]  # Scenarios that only the earlier run has.
     tokens: Moved | None
     changes: list[Change]
     speed: list[Timing]
@@ -68,14 +83,25 @@ class History(Record):
 
     @property
     def focus(self) -> Pairing:
-        """The comparison to show in full: the first regression, or else the latest."""
-        return next((it for it in self.comparisons if it.regressed), self.comparisons[-1])
+        """The one to show in full: the first regression, the first break, or else the latest."""
+        regressions = (it for it in self.comparisons if it.regressed)
+        return next(chain(regressions, self.breaks), self.comparisons[-1])
+
+    @property
+    def breaks(self) -> list[Pairing]:
+        """Where parity cannot be followed. Later runs make up for a first one that crashed."""
+        return [
+            it
+            for it in self.comparisons
+            if it.parity == "not_comparable"
+            and (it is self.comparisons[-1] or self.runs[it.before].verdict != "INCONCLUSIVE")
+        ]
 
     @property
     def exit_code(self) -> int:
         if self.problems or self.regression:
             return 1
-        return 3 if self.runs[-1].verdict == "INCONCLUSIVE" else 0
+        return 3 if self.breaks or self.runs[-1].verdict == "INCONCLUSIVE" else 0
 
 
 def compare_runs(
@@ -114,20 +140,27 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
     """The baseline is the latest comparable run, or failing that, the one before."""
     new = runs[after].report
     earlier = range(after - 1, -1, -1)
-    before = next((i for i in earlier if not _obstacles(runs[i].report, new)), after - 1)
+    before = next((i for i in earlier if not other_inputs(runs[i].report, new)), after - 1)
     old = runs[before].report
 
-    obstacles = _obstacles(old, new)
+    obstacles = other_inputs(old, new)
     tokens = None if obstacles else Movement(runs[before], runs[after]).counts()
+    versions = list(other_versions(old, new).values())
     bits: Bits
     if tokens is None or not tokens.shared:
         bits, tokens = "not_comparable", None
         obstacles = obstacles or ["no token has the same scenario, request and context in both"]
+    elif tokens.moved and versions:
+        bits, tokens, obstacles = "not_comparable", None, versions
     elif tokens.moved:
         bits = "moved"
     else:
         bits = "same" if old.bits_digest == new.bits_digest else "same_where_shared"
     parity = _parity(old.verdict, new.verdict)
+    if STRENGTH[new.verdict] > STRENGTH[old.verdict]:
+        obstacles = obstacles or list(not_retried(old, new))
+    if obstacles and parity in NEED_A_BASELINE:
+        parity = "not_comparable"
     return Pairing(
         before=before,
         after=after,
@@ -137,21 +170,13 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
         parity_regressed=STRENGTH[new.verdict] < STRENGTH[old.verdict] or parity == "broken",
         bits_regressed=same_bits and bits != "same",
         not_comparable=obstacles,
+        versions=versions,
+        dropped=dropped_scenarios(old, new),
         tokens=tokens,
         changes=changes(old, new),
         speed=timings(old, new),
         tax=taxes(old, new),
     )
-
-
-def _obstacles(before: Report, after: Report) -> list[str]:
-    """Why these two runs' bits say nothing of each other."""
-    reports = {"earlier": before, "later": after}
-    if empty := [name for name, report in reports.items() if not report.tokens.compared]:
-        return [f"the {name} run compared no token" for name in empty]
-    if before.bits_digest == after.bits_digest:
-        return []
-    return [f"the runs differ in {it.key}" for it in changes(before, after) if it.is_input]
 
 
 def _parity(before: Verdict, after: Verdict) -> Parity:

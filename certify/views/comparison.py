@@ -19,6 +19,7 @@ PARITY: dict[Parity, str] = {
     "broken": "broken",
     "still_broken": "still broken",
     "unknown": "unknown",
+    "not_comparable": "not comparable",
 }
 BITS: dict[Bits, str] = {
     "same": "the same",
@@ -53,8 +54,12 @@ def history_page(history: History) -> Page:
 
 
 def _headline(history: History) -> tuple[str, Tone]:
-    if history.regression:
+    regressions = [it for it in history.comparisons if it.regressed]
+    # Another version of the suite or of the weights changes bits_digest by itself.
+    if any(it.parity_regressed or not it.versions for it in regressions):
         return "REGRESSION", "bad"
+    if regressions or history.breaks:
+        return "NOT COMPARABLE", "unknown"
     if history.runs[-1].verdict == "INCONCLUSIVE":
         return "INCONCLUSIVE", "unknown"
     certified = history.runs[-1].verdict == "CERTIFIED"
@@ -66,6 +71,10 @@ def _summary(history: History, pairing: Pairing) -> Iterator[Row]:
     before, after = history.runs[pairing.before], history.runs[pairing.after]
     yield "parity", _parity(history, pairing)
     yield "bits", _bits(pairing)
+    versions = dict.fromkeys(text for it in history.comparisons for text in it.versions)
+    yield from (("version", text) for text in versions)
+    if pairing.dropped and after.verdict != "INCONCLUSIVE":
+        yield "no longer run", words.listing(pairing.dropped)
     if pairing.tokens and pairing.tokens.first:
         yield from _first_moved(pairing.tokens.first)
     if pairing.bits == "moved" or pairing.parity_regressed:
@@ -82,7 +91,10 @@ def _summary(history: History, pairing: Pairing) -> Iterator[Row]:
 
 def _parity(history: History, pairing: Pairing) -> str:
     before, after = history.runs[pairing.before], history.runs[pairing.after]
-    return f"{PARITY[pairing.parity]} ({before.verdict}, then {after.verdict})"
+    text = f"{PARITY[pairing.parity]} ({before.verdict}, then {after.verdict})"
+    if pairing.parity == "not_comparable" and pairing.tokens:  # Otherwise the bits say why.
+        text += f": {'; '.join(pairing.not_comparable[:MAX_CAUSES])}"
+    return text
 
 
 def _bits(pairing: Pairing) -> str:
@@ -197,13 +209,15 @@ def _cases(history: History, pairing: Pairing) -> Iterator[Case]:
         yield Case(f"parity: {name}", "failure", parity)
     else:
         undecided = pairing is history.comparisons[-1] and pairing.parity == "unknown"
+        undecided |= any(it is pairing for it in history.breaks)
         yield Case(f"parity: {name}", "error" if undecided else "passed", parity)
     causes = _causes(pairing.changes) if pairing.bits == "moved" else ()
-    bits = "; ".join([_bits(pairing), *causes])
+    versions = pairing.versions if pairing.tokens else ()
+    bits = "; ".join([_bits(pairing), *causes, *versions])
     if pairing.bits_regressed:
         yield Case(f"bits: {name}", "failure", bits)
     else:
-        yield Case(f"bits: {name}", "skipped" if pairing.not_comparable else "passed", bits)
+        yield Case(f"bits: {name}", "skipped" if pairing.tokens is None else "passed", bits)
 
 
 def _records(history: History) -> Iterator[Sequence[object]]:

@@ -61,7 +61,10 @@ def sequences(evidence, *chosen):
         (PASSED, TOLERATED, "weakened", "moved", 1, 1),
         (PASSED, CRASHED, "unknown", "not_comparable", 1, 1),
         (PASSED, {"control": None}, "unknown", "same", 1, 1),
-        (PASSED, OTHER_WEIGHTS, "holds", "not_comparable", 0, 1),
+        (PASSED, OTHER_WEIGHTS, "not_comparable", "not_comparable", 3, 1),
+        (FAILED, OTHER_WEIGHTS, "not_comparable", "not_comparable", 3, 1),
+        (OTHER_WEIGHTS, FAILED, "broken", "not_comparable", 1, 1),
+        (CRASHED, PASSED, "not_comparable", "not_comparable", 3, 1),
         (TOLERATED, TOLERATED, "tolerated", "same", 0, 0),
         (TOLERATED, FAILED, "broken", "same", 1, 1),
         (FAILED, PASSED, "restored", "moved", 0, 1),
@@ -118,6 +121,49 @@ def test_runs_of_another_question_are_not_comparable(compare, after, reason):
     (pairing,) = compare(PASSED, after)[1]["comparisons"]
     assert (pairing["bits"], pairing["tokens"]) == ("not_comparable", None)
     assert reason in "; ".join(pairing["not_comparable"])
+
+
+@pytest.mark.parametrize(
+    ("after", "reason"),
+    [
+        ({"config": sample_config(generation={"engine": "vllm"})}, "generation.engine"),
+        ({"config": sample_config(**{it: {"layout": {"tp": 2}} for it in ROLES})}, "both.layout"),
+        ({"scope": Scope(device="cuda", weights_digest="cd" * 32)}, "differ in device"),
+        ({"config": sample_config(accuracy=False), "accuracy": []}, "no accuracy check"),
+        ({"evidence": sample_evidence(length=4)}, "fewer tokens of scenario alone"),
+        ({"scenarios": [{"name": "batched"}, {"name": "other"}]}, "scenario alone"),
+    ],
+)
+def test_a_pass_restores_nothing_unless_it_retried_the_failure(compare, after, reason):
+    code, text = compare(FAILED, after, form="text")
+    assert code == 3 and text.startswith("NOT COMPARABLE") and "restored" not in text
+    assert reason in text.splitlines()[1]
+    assert "<error" in compare(FAILED, after, form="junit")[1]
+    assert compare(PASSED, after)[0] == 0
+
+
+def test_a_later_pair_hides_no_break_in_a_history_but_for_a_first_crash(compare):
+    code, text = compare(FAILED, OTHER_WEIGHTS, OTHER_WEIGHTS, form="text")
+    assert code == 3 and "parity: not comparable (FAILED, then CERTIFIED)" in text
+    assert compare(CRASHED, PASSED, PASSED)[0] == 0
+
+
+@pytest.mark.parametrize("field", ["suite_version", "weights_version"])
+def test_another_version_of_the_suite_or_the_weights_is_no_change_of_bits(compare, field):
+    newer = {"scope": Scope(device="cpu", weights_digest="cd" * 32, **{field: 2})}
+    for options, expected in ((), 3), (["--require-same-bits"], 1):
+        code, text = compare(PASSED, MOVED | newer, options=options, form="text")
+        assert code == expected and text.startswith("NOT COMPARABLE")
+        assert f"({field}) changed from 1 to 2" in text and "moved" not in text
+    code, text = compare(PASSED, newer, form="text")
+    assert code == 0 and "bits: the same" in text and f"({field}) changed" in text
+
+
+def test_a_checkpoint_has_no_version_of_synthetic_weights(compare):
+    real = {"config": sample_config(model={"name": "a/b", "weights": "checkpoint"})}
+    older, newer = ({"scope": Scope(device="cpu", weights_version=it)} for it in (1, None))
+    (pairing,) = compare(real | older, real | newer | MOVED)[1]["comparisons"]
+    assert (pairing["bits"], pairing["versions"], pairing["changes"]) == ("moved", [], [])
 
 
 def test_what_changed_is_listed_and_the_kernel_comes_first(compare):
