@@ -13,6 +13,11 @@ inputs:
   config:
     description: For run and gate, a config file or the name of a shipped one.
     default: default
+  install:
+    description: >-
+      For run, the folders of the checkout that pip is to install, such as ". kernels". Without
+      them, a copy that the runner has would run in place of the change, and fail the gate.
+    default: ""
   key:
     description: For sign, the text of the private key.
     default: ""
@@ -56,6 +61,17 @@ runs:
           "$GITHUB_ACTION_PATH/scripts/install-light" "$RUNNER_TEMP/certify-tool"
           echo "$RUNNER_TEMP/certify-tool/bin" >>"$GITHUB_PATH"
         fi
+
+    # From a copy, since a build would leave the checkout dirty.
+    - id: change
+      if: inputs.step == 'run' && inputs.install != ''
+      shell: bash
+      env:
+        FOLDERS: ${{ inputs.install }}
+      run: |
+        copy=$(mktemp -d "$RUNNER_TEMP/change.XXXXXX")
+        cp -a . "$copy"
+        for folder in $FOLDERS; do python -m pip install "$copy/$folder"; done
 
     # A run that fails still leaves its folder, and the gate says why it failed.
     - id: run

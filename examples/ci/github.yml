@@ -24,6 +24,7 @@ jobs:
         with:
           step: run
           name: ${{ matrix.name }}
+          install: . # The change under test. Leave it out if the checkout is no Python package.
           config: .certify/config.yaml
 
   # The only job with the key. It checks nothing out.

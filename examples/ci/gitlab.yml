@@ -20,6 +20,10 @@ certify-run:
   script:
     - pip install "$tool"
     - if [ "$NAME" = base ]; then git checkout --quiet "$CI_MERGE_REQUEST_DIFF_BASE_SHA"; fi
+    # The change under test, from a copy, since a build would leave the checkout dirty.
+    # Leave these two lines out if the checkout is no Python package.
+    - change=$(mktemp -d) && cp -a . "$change"
+    - pip install "$change"
     # A run that fails still leaves its folder, and the gate says why it failed.
     - certify run .certify/config.yaml --out "certify-runs/$NAME" || test -f "certify-runs/$NAME/report.json"
   artifacts:

@@ -1,6 +1,6 @@
 """The shell of the GitHub Action and of the GitLab example, run here on signed sample folders.
 
-Installing is left out, and the services' own parts (artifacts, secrets) are folders and variables.
+Installing certify is left out. The services' artifacts and secrets are folders and variables.
 """
 
 import os
@@ -20,6 +20,7 @@ from tests.end_to_end.command import ROOT, environment
 
 BASE = "b" * 40
 COMMIT_ALL = "git add .; git -c user.name=A -c user.email=a@example.com commit -qm"
+START = "git init -q; certify keygen ../ci; certify run ../config.yaml --out ../good --key ../ci;"
 BIN = Path(sys.executable).parent
 
 
@@ -134,16 +135,51 @@ def test_bisect_finds_the_commit_that_broke_parity_and_skips_one_that_does_not_l
     history = {"Start": good, "Tidy": good + "\n", "Reverse": bad, "Typo": "def", "Last": bad}
     for subject, source in history.items():
         (repository / "mine.py").write_text(source)
-        first = "git init -q; certify run ../config.yaml --out ../good;" * (subject == "Start")
+        first = START * (subject == "Start")
         shell(
             f"{first} {COMMIT_ALL} {subject}", repository, GIT_CONFIG_GLOBAL=os.devnull
         ).check_returncode()
+    bisect = f"'{ROOT}/examples/ci/bisect.sh' ../good ../config.yaml"
+    assert shell(bisect, repository).returncode == 255  # Another's key signed the good run.
+    bisect += " --trust ../ci.pub"
     # The search starts at the commit that does not load.
     search = f"""
         git bisect start HEAD HEAD~4; git checkout -q ':/Typo'
-        git bisect run '{ROOT}/examples/ci/bisect.sh' '{tmp_path}/good' '{tmp_path}/config.yaml'
+        git bisect run {bisect}
         git bisect log
     """
     done = shell(search, repository)
     log = re.findall(r"^# (skip|first bad commit): \[\w+\] (\w+)", done.stdout, re.MULTILINE)
     assert log == [("skip", "Typo"), ("first bad commit", "Reverse")], done.stdout + done.stderr
+
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/mine.py").write_text(good)
+    stale = f"git checkout -q ':/Last'; PYTHONPATH=$PYTHONPATH:../site {bisect}"
+    done = shell(stale, repository)
+    assert done.returncode == 255 and "another version of mine" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("service", ["github", "gitlab"])
+def test_the_change_replaces_an_installed_copy_and_leaves_the_checkout_clean(tmp_path, service):
+    example = yaml.safe_load((ROOT / f"examples/ci/{service}.yml").read_text())
+    if service == "github":
+        steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
+        script = next(step["run"] for step in steps if step.get("id") == "change")
+        folders = example["jobs"]["run"]["steps"][-1]["with"]["install"]
+    else:
+        lines = (line for line in example["certify-run"]["script"] if "$change" in line)
+        script, folders = "\n".join(lines), ""
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"')
+    twice = f"""
+        python -m venv ../venv; . ../venv/bin/activate; git init -q
+        for version in old new; do
+            echo "print('$version')" >mine.py; {COMMIT_ALL} $version
+            ({script}) >&2
+        done
+        git status --porcelain; cd ..; python -m mine
+    """
+    done = shell(twice, project, FOLDERS=folders, RUNNER_TEMP=tmp_path, TMPDIR=tmp_path)
+    assert done.stdout == "new\n", done.stderr
