@@ -165,7 +165,7 @@ def _spell(path: Path, checkout: Checkout | None) -> str:
     """Reports are shared, so the user's own folder goes unnamed."""
     home = Path(os.path.expanduser("~")).resolve()
     if checkout is not None and path.is_relative_to(checkout.top):
-        path = path.relative_to(checkout.top)
-    elif home != home.parent and path.is_relative_to(home):
+        return printable(f"./{path.relative_to(checkout.top)}")
+    if home != home.parent and path.is_relative_to(home):
         path = "~" / path.relative_to(home)
     return printable(str(path))

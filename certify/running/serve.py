@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from certify.errors import UsageError
-from certify.protocol import Harness
+from certify.protocol import Setup
 from certify.report.checkout import Checkout
 from certify.report.imports import loaded_modules, trace_imports
 from certify.report.provenance import editable_installs
@@ -60,12 +60,15 @@ class Server:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.targets: dict[str, Any] = {}
+        self._setups: dict[str, Setup] = {}
         self._next_heartbeat = 0.0
         self._start = Path.cwd()  # The code under test may leave it.
 
     def answer(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
         if method == "open":
             group, entry, *settings = arguments
+            if group == "certify.harnesses":
+                (self._setups[name],) = settings
             self.targets[name] = find(group, entry)(*settings, self.progress)
             return getattr(self.targets[name], "capabilities", None)
         if method == "load_beside_training":
@@ -73,19 +76,19 @@ class Server:
         if method == "editable_installs":
             return editable_installs()
         if method == "facts":
-            harness = self.targets[name]
-            return replace(harness.facts(), imports=self._imports(harness))
+            return replace(self.targets[name].facts(), imports=self._imports(name))
         return getattr(self.targets[name], method)(*arguments)
 
     @cached_property
     def _checkout(self) -> Checkout | None:
         return Checkout.around(self._start)
 
-    def _imports(self, harness: Harness) -> dict[str, Import]:
-        side = harness.setup.side
+    def _imports(self, name: str) -> dict[str, Import]:
+        side = self._setups[name].side
         targets = [*side.kernels.values(), *[side.engine] * (":" in side.engine)]
-        named = {target.partition(":")[0] for target in targets} | {type(harness).__module__}
-        named |= {getattr(pkgutil.resolve_name(it), "__module__", "") for it in targets}
+        named = {target.partition(":")[0] for target in targets}
+        named.add(type(self.targets[name]).__module__)
+        named |= {getattr(pkgutil.resolve_name(it), "__module__", None) or "" for it in targets}
         always = "certify", "harnesses", "torch", "transformers", side.engine
         return trace_imports(loaded_modules(), self._checkout, always, named)
 

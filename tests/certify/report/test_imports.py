@@ -109,7 +109,7 @@ def test_the_checkouts_own_files_are_the_commits_until_they_are_edited(tmp_path)
         return trace_imports(modules(repository), Checkout.around(repository / "mine"), (), ())
 
     found = trace()["mine"]
-    assert (found.path, found.in_commit, found.compared_with) == ("mine", "same", commit)
+    assert (found.path, found.in_commit, found.compared_with) == ("./mine", "same", commit)
     write(repository, {"mine/fast.py": "edited"})
     assert trace()["mine"].differing == ["mine.fast"]
 
