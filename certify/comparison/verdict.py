@@ -31,7 +31,7 @@ def judge(report: Report) -> tuple[Verdict, list[str]]:
     doubts = list(_doubts(report))
     if differences and report.tolerance:
         failures += _exceeded(report)
-        if report.rules_version > 1:
+        if report.rules_version > 1 and not report.tokens.non_finite:
             failures += _unmeasured(report)
     else:
         failures = differences + failures
@@ -56,9 +56,10 @@ def _differences(report: Report, leave_out: Collection[str] = ()) -> Iterator[st
 
 
 def _exceeded(report: Report) -> Iterator[str]:
+    gaps = {} if report.tokens.non_finite else report.gaps  # That is a failure of its own.
     # Without temperature or truncation, the processed logprobs would repeat each reason.
     distinct: list[Metrics] = []
-    for gap, metrics in [("", report.metrics), *report.gaps.items()]:
+    for gap, metrics in [("", report.metrics), *gaps.items()]:
         if metrics in distinct:
             continue
         distinct.append(metrics)
