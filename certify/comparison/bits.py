@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from certify.report.evidence import RESULTS, Evidence
 from certify.report.schema import BadToken, Tokens
 
+MAX_LISTED = 100_000  # Bad sequences in a report, which its scenarios share equally.
+
 
 def bits(values: NDArray[Any]) -> NDArray[Any]:
     return values.view(f"<i{values.itemsize}")
@@ -66,10 +68,12 @@ class Comparison:
         chosen = slice(None) if scenario is None else self.evidence.scenario == scenario
         return Tokens(**{name: int(count[chosen].sum()) for name, count in self._counts.items()})
 
-    def first_bad_tokens(self, scenario: int) -> list[BadToken]:
+    def first_bad_tokens(self, scenario: int, most: int | None = None) -> list[BadToken]:
         evidence = self.evidence
-        found = []
+        found: list[BadToken] = []
         for sequence in np.flatnonzero(evidence.scenario == scenario).tolist():
+            if len(found) == most:
+                break
             span = evidence.span(sequence)
             if self.bad[span].any():
                 position = int(self.bad[span].argmax())

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from certify.comparison.bits import Comparison
+from certify.comparison.bits import MAX_LISTED, Comparison
 from certify.comparison.metrics import measure, measure_gaps
 from certify.comparison.verdict import judge
 from certify.report.evidence import Evidence
@@ -21,7 +21,7 @@ def build_report(
     results = [
         ScenarioResult(
             tokens=comparison.tokens(index),
-            first_bad_tokens=comparison.first_bad_tokens(index),
+            first_bad_tokens=comparison.first_bad_tokens(index, MAX_LISTED // len(scenarios)),
             **scenario,
         )
         for index, scenario in enumerate(scenarios)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from certify.comparison.bits import Comparison
+from certify.comparison.bits import MAX_LISTED, Comparison
 from certify.comparison.metrics import measure, measure_gaps
 from certify.comparison.verdict import judge
 from certify.report.evidence import Evidence
@@ -32,7 +32,9 @@ def _disagreements(report: Report, evidence: Evidence) -> Iterator[str]:
     for index, scenario in enumerate(report.scenarios):
         if scenario.tokens != comparison.tokens(index):
             yield f"the counts of scenario {scenario.name} are not those of the evidence"
-        if scenario.first_bad_tokens != comparison.first_bad_tokens(index):
+        # Older reports list every bad sequence.
+        most = max(MAX_LISTED // len(report.scenarios), len(scenario.first_bad_tokens))
+        if scenario.first_bad_tokens != comparison.first_bad_tokens(index, most):
             yield f"the first bad tokens of scenario {scenario.name} are not those of the evidence"
     yield from _wrong_metrics("metrics", report.metrics, measure(evidence))
     gaps = measure_gaps(evidence) if report.tolerance and report.rules_version > 1 else {}

@@ -13,7 +13,7 @@ from certify.views.divergence import divergence_rows, operator_place
 from certify.views.page import Case, Page, Row, section
 from certify.views.scope import scope_rows, setting, setup_rows
 
-MAX_NAMED = 8  # Bad tokens of a scenario, or tensors of a refit. report.json has them all.
+MAX_NAMED = 8  # Bad tokens of a scenario, or tensors of a refit.
 IN_COMMIT = {
     "same": "as in the commit",
     "differs": "not as in the commit",
@@ -108,7 +108,7 @@ def _first_bad_tokens(report: Report) -> Iterator[Row]:
             training = words.number(bad.training_logprob, words.FLOAT32_DIGITS)
             yield _name(scenario), f"{where}: generation {generation}, training {training}"
         if (more := len(scenario.first_bad_tokens) - MAX_NAMED) > 0:
-            yield _name(scenario), f"and {more:,} more sequences"
+            yield _name(scenario), f"and at least {more:,} more sequences"
 
 
 def _metrics(report: Report) -> Iterator[Row]:

@@ -62,7 +62,7 @@ class KernelChecks:
             result = {"operator": case.operator, "shape": case.label}
             try:
                 results.append(result | self._check(case))
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, OSError):  # The machine's fault, not the kernel's.
                 raise
             except Exception as error:  # A kernel under test may raise anything.
                 traceback.print_exc()
