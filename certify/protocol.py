@@ -28,6 +28,7 @@ __all__ = [
     "Lap",
     "Launch",
     "Model",
+    "OperatorErrors",
     "Outcome",
     "Progress",
     "Prompt",
@@ -37,6 +38,7 @@ __all__ = [
     "Sampling",
     "Schedule",
     "Setup",
+    "Shown",
     "SideFacts",
     "Transfer",
     "UsageError",
@@ -221,6 +223,24 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """What one rank of a trainer saw while it scored one request."""
+
+    values: bytes  # Those between its operators. Only the reference reads them.
+    completion: Completion | None
+
+
+@dataclass(frozen=True)
+class OperatorErrors:
+    """Against float32 from the same inputs, for each position: the trainer's, and stock's."""
+
+    operator: str
+    layer: int | None
+    trainer: NDArray[np.float32]
+    stock: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
 class Lap:
     tokens: int
     seconds: float
@@ -319,6 +339,10 @@ class Harness(ABC):
 
     def trace(self, *arguments: Any) -> Any:
         """Replay a job under `harnesses.tracing`. With None, failures are not localised."""
+        return None
+
+    def show(self, job: Job) -> Shown | None:
+        """Score one request under `harnesses.tracing`. With None, no operator is checked alone."""
         return None
 
     def time(self, job: Job) -> dict[Work, Lap]:

@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from certify.protocol import Harness, Job, Progress, Rank, Setup, SideFacts, Transfer, tie_size
+from certify.protocol import (
+    Harness,
+    Job,
+    Progress,
+    Rank,
+    Setup,
+    Shown,
+    SideFacts,
+    Transfer,
+    tie_size,
+)
 from harnesses import distributed, platform
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import read_architecture
@@ -174,3 +184,8 @@ class TorchHarness(Harness):
         from harnesses.tracing import trace
 
         return trace(self, *arguments)
+
+    def show(self, job: Job) -> Shown | None:
+        from harnesses.tracing.values import show
+
+        return show(self, job)

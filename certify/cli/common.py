@@ -30,10 +30,6 @@ class Format(StrEnum):
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to lay the result out.")]
-TrustOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Public keys to trust. Without it, this user's own."),
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 KeyOption = Annotated[
     Path | None,

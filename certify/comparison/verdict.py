@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from certify.comparison.accuracy import MIN_TOKENS
+from certify.comparison.accuracy import MIN_TOKENS, OPERATOR_CHECK
 from certify.config.schema import ROLES
 from certify.report.schema import Metrics, Report, Verdict
 
@@ -98,6 +98,14 @@ def _wrong_values(report: Report) -> Iterator[str]:
                 f"the {check.logprobs} logprobs are not right: their mean error against float32 "
                 f"is {check.error:.3g}, and the limit is {check.limit:.3g}"
             )
+    for each in report.operator_accuracy:
+        if each.excess > 1:
+            place = each.operator + ("" if each.layer is None else f" in layer {each.layer}")
+            error = "not finite" if each.error is None else f"{each.error:.3g}"
+            yield (
+                f"the result of {place} is not right: from the same inputs, its error against "
+                f"float32 is {error}, and the limit is {each.limit:.3g}"
+            )
 
 
 def _doubts(report: Report) -> Iterator[str]:
@@ -123,6 +131,9 @@ def _unproven_checks(report: Report) -> Iterator[str]:
         yield "the comparison did not see the control's planted difference"
     if report.config.get("accuracy") is not False and not report.accuracy:
         yield "the accuracy check did not run"
+    listed = report.operator_accuracy or OPERATOR_CHECK in report.scope.not_covered
+    if report.accuracy and report.scope.suite_version > 1 and not listed:
+        yield "the accuracy check saw no operator"
     for check in report.accuracy:
         if check.limit is None:
             yield "the accuracy check has no limit: stock Transformers is not finite on this model"

@@ -5,6 +5,7 @@ new `schema_version` with a migration. They must keep their verdicts too: a stri
 `judge` applies from a new `rules_version` on.
 """
 
+import math
 from typing import Final, Literal
 
 from pydantic import JsonValue
@@ -94,6 +95,20 @@ class Accuracy(Record):
     limit: float | None
 
 
+class OperatorAccuracy(Record):
+    """An operator's error against float32 from the same inputs, where it is nearest its limit."""
+
+    operator: str
+    layer: int | None  # None outside the decoder's layers.
+    error: float | None
+    stock_error: float
+    limit: float
+
+    @property
+    def excess(self) -> float:
+        return math.inf if self.error is None else self.error / self.limit
+
+
 class RoutingFlips(Record):
     """Choices of experts, one for each token and layer that both sides reported."""
 
@@ -110,6 +125,7 @@ class Refit(Record):
     moved: int  # Changed by this step's update.
     differing: list[str]  # Not the same on every rank of both sides.
     shared: bool  # Both sides use one model, so nothing was sent.
+    trained: bool = True  # Otherwise no optimizer ran, and each side was given changed weights.
 
 
 class Scope(Record):
@@ -176,6 +192,7 @@ class Report(Record):
     scenarios: list[ScenarioResult]  # The evidence's `scenario` indexes this list.
     control: Control | None = None
     accuracy: list[Accuracy] = []
+    operator_accuracy: list[OperatorAccuracy] = []
     routing: RoutingFlips | None = None
     refits: list[Refit] = []
     precision: PrecisionAudit | None = None

@@ -1,16 +1,18 @@
 """The reference worker's part of a run: tokenising, and the yardsticks of the accuracy check."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from certify.comparison.accuracy import assess
+from certify.comparison.accuracy import assess, assess_operators
 from certify.config.schema import Config, Role
 from certify.errors import UsageError
-from certify.protocol import Capabilities, Completion, Job, Prompt
-from certify.report.schema import Accuracy
+from certify.protocol import Capabilities, Completion, Prompt, Shown
+from certify.report.schema import Accuracy, OperatorAccuracy
 from certify.running.side import Side
+from certify.scenarios.accuracy import PASSAGE, accuracy_job, operator_job
 from certify.scenarios.scenario import Workload
 
 
@@ -37,15 +39,22 @@ def tokenise(
                 f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
                 f"outgrows the model's context of {context}. Shorten either."
             )
-    return Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
+    workload = Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
+    special = reference.ask("special_tokens")
+    return replace(workload, special=special, own_prompts=config.prompts is not None)
 
 
 class Yardstick:
     """Stock Transformers' results for a job, in float32 and at the run's precision."""
 
-    def __init__(self, reference: Side, config: Config, job: Job) -> None:
+    def __init__(self, reference: Side, config: Config, workload: Workload) -> None:
         """Set the reference to work, without waiting for it."""
-        self.reference, self.job, self.dtype = reference, job, config.precision.dtype
+        self.reference, self.config, self.dtype = reference, config, config.precision.dtype
+        synthetic, thorough = config.model.weights == "synthetic", config.suite != "quick"
+        passage = None if synthetic else reference.ask("encode_text", PASSAGE)
+        self.job = job = accuracy_job(workload, passage, thorough)
+        self.operator_job = operator_job(workload, job, thorough)
+        self.shown: list[Shown] = []
         self.results: dict[str, list[Completion]] = {}
         self.pending = list(dict.fromkeys(["fp32", self.dtype]))
         for dtype in self.pending:
@@ -54,9 +63,11 @@ class Yardstick:
     def collect(self) -> None:
         while self.pending:
             self.results[self.pending.pop(0)] = self.reference.gather()[0]
+        self.reference.call("release")
 
     def measure(self, scorer: Side) -> list[Accuracy]:
         scored = scorer.run("score", self.job).completions
+        self.shown = [it for it in scorer.call("show", self.operator_job) if it]
 
         def columns(name: str) -> list[NDArray[np.float32]]:
             runs = scored, self.results[self.dtype], self.results["fp32"]
@@ -66,3 +77,8 @@ class Yardstick:
         if self.job.sampling.processes:
             checks.append(assess("processed", *columns("processed")))
         return checks
+
+    def measure_operators(self) -> list[OperatorAccuracy]:
+        """After `measure`. The reference needs the device again, and the trainer no longer."""
+        errors = self.reference.ask("check_operators", self.operator_job, self.shown)
+        return assess_operators(errors, self.config)

@@ -12,6 +12,7 @@ from typing import Any
 
 from certify.comparison.bits import Comparison
 from certify.config.schema import ROLES, Config, Role
+from certify.inputs.model import SYNTHETIC_WEIGHTS_VERSION
 from certify.protocol import SideFacts
 from certify.report.bench import Bench
 from certify.report.build import build_report
@@ -25,6 +26,7 @@ from certify.report.schema import (
     Accuracy,
     Control,
     Import,
+    OperatorAccuracy,
     Provenance,
     Refit,
     Report,
@@ -34,6 +36,7 @@ from certify.report.schema import (
     Source,
 )
 from certify.running.jobs import Trial
+from certify.scenarios.suites import SUITE_VERSION
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Findings:
     scenarios: list[dict[str, Any]] = field(default_factory=list)
     control: Control | None = None
     accuracy: list[Accuracy] = field(default_factory=list)
+    operator_accuracy: list[OperatorAccuracy] = field(default_factory=list)
     routing: RoutingFlips | None = None
     refits: list[Refit] = field(default_factory=list)
     precision: PrecisionAudit | None = None
@@ -57,8 +61,6 @@ class Findings:
     editable_installs: dict[str, Source | None] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=lambda: allowed_environment(os.environ))
     imports: dict[str, list[Import]] = field(default_factory=dict)  # Of all of a side's ranks.
-    suite_version: int = 1
-    weights_version: int = 1  # Of synthetic weights.
     error: str | None = None
 
     def __post_init__(self) -> None:
@@ -138,11 +140,12 @@ class Findings:
                 not_covered=self.not_covered,
                 unlike_a_job=list(dict.fromkeys(self.unlike_a_job)),
                 weights_digest=self.digests.get("weights"),
-                suite_version=self.suite_version,
-                weights_version=self.weights_version if synthetic else None,
+                suite_version=SUITE_VERSION,
+                weights_version=SYNTHETIC_WEIGHTS_VERSION if synthetic else None,
             ),
             control=self.control,
             accuracy=self.accuracy,
+            operator_accuracy=self.operator_accuracy,
             routing=self.routing,
             refits=self.refits,
             precision=self.precision,

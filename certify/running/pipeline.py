@@ -7,6 +7,7 @@ from pathlib import Path
 
 from certify.bench.measure import measure
 from certify.bench.workload import check_workload
+from certify.comparison.accuracy import OPERATOR_CHECK
 from certify.config.schema import ROLES
 from certify.errors import Inconclusive, UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
@@ -21,7 +22,6 @@ from certify.running.findings import Findings
 from certify.running.jobs import Generator, Trial, run_control, run_scenario
 from certify.running.refit import Refitter
 from certify.running.sides import Sides
-from certify.scenarios.accuracy import PASSAGE, accuracy_job
 from certify.scenarios.scenario import Plan, Scenario, Workload
 from certify.scenarios.suites import SUITES
 
@@ -44,21 +44,28 @@ class Pipeline:
         plan = SUITES[self.config.suite](workload)
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
-        # On a GPU, an engine sizes its cache by the free memory, so the reference must be gone.
+        # On a GPU, an engine sizes its cache by the free memory, so the reference must be done.
         overlap = self.config.accuracy and self.sides.open["reference"].ask("on_cpu")
-        yardstick = self._yardstick(workload) if self.config.accuracy else None
+        reference = self.sides.open["reference"]
+        yardstick = Yardstick(reference, self.config, workload) if self.config.accuracy else None
         if not overlap:
             self._finish_reference(yardstick)
-
         self._try(plan.scenarios)
-        self._finish_reference(yardstick)
+        if overlap:
+            self._finish_reference(yardstick)
         self._check(yardstick)
         try:
             if steps:
                 self._train(workload, plan, steps)
             self._take_stock()
         except Stopped:
+            self.findings.not_covered[OPERATOR_CHECK] = "the run ended before it"
             return
+        self.display.prefix = ""
+        for role in ROLES:
+            self.sides.stop(role)
+        if yardstick is not None:
+            self._check_operators(yardstick)
         if self.config.bench.enabled:
             self._bench()
 
@@ -86,17 +93,19 @@ class Pipeline:
         self.generator = Generator(sides.capabilities["generation"].forcing)
         return workload
 
-    def _yardstick(self, workload: Workload) -> Yardstick:
-        reference = self.sides.open["reference"]
-        synthetic = self.config.model.weights == "synthetic"
-        passage = None if synthetic else reference.ask("encode_text", PASSAGE)
-        job = accuracy_job(workload, passage, thorough=self.config.suite != "quick")
-        return Yardstick(reference, self.config, job)
-
     def _finish_reference(self, yardstick: Yardstick | None) -> None:
-        if yardstick is not None and yardstick.pending:
-            with self.display.stage("computing the reference", 2 * yardstick.job.tokens):
-                yardstick.collect()
+        if yardstick is None:
+            self.sides.stop("reference")
+            return
+        with self.display.stage("computing the reference", 2 * yardstick.job.tokens):
+            yardstick.collect()
+
+    def _check_operators(self, yardstick: Yardstick) -> None:
+        if yardstick.shown:
+            with self.display.stage("checking each operator", 2 * yardstick.operator_job.tokens):
+                self.findings.operator_accuracy = yardstick.measure_operators()
+        else:
+            self.findings.not_covered[OPERATOR_CHECK] = "the training engine cannot be traced"
         self.sides.stop("reference")
 
     def _try(self, scenarios: Sequence[Scenario]) -> None:
@@ -177,10 +186,8 @@ class Pipeline:
 
     def _bench(self) -> None:
         """The verdict is about bits, and stands whatever becomes of the timing."""
-        sides, self.display.prefix = self.sides, ""
+        sides = self.sides
         try:
-            for role in ROLES:
-                sides.stop(role)
             self.findings.bench = measure(self.config, sides.logs, self.display, sides.launchers)
         except (Inconclusive, UsageError) as error:
             self.findings.not_covered["bench"] = str(error)

@@ -4,11 +4,12 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 
-from certify.comparison.accuracy import MIN_TOKENS
+from certify.comparison.accuracy import MIN_TOKENS, STRETCH
 from certify.protocol import Job, Request, Sampling, Schedule
 from certify.scenarios.scenario import Workload
 
 LONG_PROMPT = 2048
+MOST_ACTIVATIONS = 2**23  # The trainer keeps some twenty values for each.
 PASSAGE = """\
 The harbour at the mouth of the river freezes for about nine weeks each winter. During that time \
 the ferry is hauled onto the slip, and the crew replace whatever the summer has worn out: ropes, \
@@ -76,3 +77,14 @@ def accuracy_job(workload: Workload, passage: Sequence[int] | None, thorough: bo
     requests = [Request(id, take(size), length, take(length)) for id, size in enumerate(prompts)]
     # Truncation would give most fixed tokens a logprob of -inf.
     return Job(requests, Sampling(temperature=temperature), Schedule(1))
+
+
+def operator_job(workload: Workload, whole: Job, thorough: bool) -> Job:
+    """One request of the same tokens, and the special ones. A small model's can be long."""
+    length = min(LONG_PROMPT + 2 * STRETCH, MOST_ACTIVATIONS // workload.activations) * thorough
+    length = min(max(length, STRETCH), workload.context)
+    tokens = [*itertools.islice(itertools.cycle(whole.requests[0].sequence), length)]
+    for place, special in zip(range(length - 1, 0, -5), workload.special, strict=False):
+        tokens[place] = special
+    request = Request(0, tuple(tokens[:1]), length - 1, tuple(tokens[1:]))
+    return Job([request], whole.sampling, Schedule(1))

@@ -9,6 +9,8 @@ from certify.scenarios.quick import quick
 from certify.scenarios.sampling import sampling
 from certify.scenarios.scenario import Plan, Workload
 
+SUITE_VERSION = 2  # Raise it when a suite asks for other tokens, or a check grows stricter.
+
 
 def thorough(workload: Workload, full: bool) -> Plan:
     """`standard`, or `full`. Both contain `quick`, which runs the user's own prompts."""

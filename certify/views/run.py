@@ -63,7 +63,8 @@ def _summary(report: Report) -> Iterator[Row]:
         yield "largest gap", f"{ulps} ULP, {gap} abs"
         yield "gen_kl_error", words.number(report.metrics.gen_kl_error)
     if steps := max((refit.step for refit in report.refits), default=0):
-        yield "updates", f"{steps:,}, each with a refit"
+        trained = all(refit.trained for refit in report.refits)
+        yield "updates", f"{steps:,}, each with a refit" if trained else "a refit with no optimizer"
     if report.divergence:
         yield "diverges at", operator_place(report.divergence)
         if report.divergence.trigger:
@@ -87,6 +88,10 @@ def _checks(report: Report) -> Iterator[Row]:
         error, stock, limit = map(words.number, (check.error, check.stock_error, check.limit))
         over = f"{check.tokens:,} {check.logprobs} logprobs"
         yield "accuracy", f"mean error {error} over {over} (stock {stock}, limit {limit})"
+    for each in report.operator_accuracy:
+        error, stock, limit = map(words.number, (each.error, each.stock_error, each.limit))
+        place = "" if each.layer is None else f" in layer {each.layer}"
+        yield each.operator, f"error {error} at worst{place} (stock {stock}, limit {limit})"
     if routing := report.routing:
         flips = f"{routing.flipped:,} of {routing.compared:,} choices of experts differ"
         yield "routing", flips + ", with generation's choices replayed" * routing.replayed

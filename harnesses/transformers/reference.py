@@ -1,25 +1,41 @@
 """Stock Transformers, in a process that no harness has patched: tokens and reference logprobs."""
 
+import gc
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from torch import Tensor
+from transformers import AutoTokenizer, GenerationConfig
 
-from certify.protocol import Completion, Config, Dtype, Job, Model, Progress, Prompt, UsageError
+from certify.protocol import (
+    Completion,
+    Config,
+    Dtype,
+    Job,
+    Model,
+    OperatorErrors,
+    Progress,
+    Prompt,
+    Shown,
+    UsageError,
+)
 from harnesses import platform
 from harnesses.models.architecture import expert_count, read_architecture
 from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.precision.yardstick import RoundedLinears
 from harnesses.readout import Readout
+from harnesses.tracing.points import model_points
+from harnesses.tracing.values import Values, assemble
 from harnesses.transformers import compat
 from harnesses.transformers.loading import empty_model, fill
 from harnesses.transformers.passes import Forward
+from harnesses.transformers.retrace import Listener, Retrace
 from harnesses.transformers.scoring import teacher_force
 
 # Some chat templates print today's date, which would move the bits every midnight.
@@ -27,19 +43,36 @@ TEMPLATE_DATE = datetime(2025, 1, 1)
 # Transformers would prefer these to plain PyTorch. An engine under test may share them, and their
 # float32 matmuls are TF32.
 KERNEL_PACKAGES = "mamba_ssm", "causal_conv1d"
+SPECIAL = "eos", "pad", "bos", "unk"
 
 
 class Reference:
     def __init__(self, config: Config, model: Model, progress: Progress) -> None:
         sys.modules.update(dict.fromkeys(KERNEL_PACKAGES))  # type: ignore[arg-type]
         compat.check_version()
-        self.model, self.progress = model, progress
+        self.config, self.model, self.progress = config, model, progress
         self.device = platform.choose_device(config.device)
         self.architecture = read_architecture(model)
         self.tokenizer = _load_tokenizer(model)
 
     def on_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    def release(self) -> None:
+        """Leave the device's memory to the engines."""
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def special_tokens(self) -> list[int]:
+        """The ids of end-of-sequence first, and then of padding and the like."""
+        sources = [self.architecture, self.tokenizer]
+        if self.model.folder and (self.model.folder / "generation_config.json").is_file():
+            with suppress(OSError, ValueError):  # The checks of sampling say what is wrong with it.
+                sources.append(GenerationConfig.from_pretrained(self.model.folder))
+        named = [getattr(it, f"{name}_token_id", None) for name in SPECIAL for it in sources]
+        ids = [id for it in named for id in (it if isinstance(it, list) else [it])]
+        known = (id for id in ids if isinstance(id, int) and 0 <= id < self.architecture.vocab_size)
+        return list(dict.fromkeys(known))
 
     def limits(self) -> tuple[int, int, int]:
         """The size of the vocabulary, the longest sequence, and the number of experts."""
@@ -77,13 +110,47 @@ class Reference:
                 f"The model's chat template refuses prompt {number}: {error}"
             ) from None
 
-    @torch.no_grad()
     def score(self, job: Job, dtype: Dtype) -> list[Completion]:
-        """Score the job in one batch, holding one layer's weights at a time."""
+        return self._score(self._network(dtype), job, dtype)
+
+    def check_operators(self, job: Job, shown: Sequence[Shown]) -> list[OperatorErrors]:
+        """Hold each operator of a trainer to float32, and stock's own at the run's dtype too."""
+        (request,), dtype = job.requests, self.config.precision.dtype
+        trainer = assemble([it.values for it in shown], len(request.sequence))
+        operators = {(it.layer, it.name): it.operator for it in model_points(self.architecture)}
+        stock: Values = {}
+        errors: list[OperatorErrors] = []
+
+        def keep(point: tuple[int, str], value: Tensor) -> None:
+            stock[point] = value.to("cpu", copy=True)
+
+        def measure(point: tuple[int, str], exact: Tensor) -> None:
+            (layer, name), operator = point, operators[point]
+            if name == "expert_down" or (name == "moe" and (layer, "expert_down") not in trainer):
+                operator = "experts"
+            pair = trainer[point], stock.pop(point)
+            inside = layer if layer < self.architecture.num_hidden_layers else None
+            errors.append(OperatorErrors(operator, inside, *_row_errors(name, exact, *pair)))
+
+        # A stock trainer may round attention's scores, as only the eager implementation does.
+        options = {"attn_implementation": "eager"} if self.config.training.stack == "stock" else {}
+        results = []
+        passes: list[tuple[Dtype, Listener]] = [(dtype, keep), ("fp32", measure)]
+        for precision, listener in passes:
+            network = self._network(precision, **options)
+            Retrace(network, trainer, listener)
+            results += self._score(network, job, precision)
+        scored = next(it.completion for it in shown if it.completion)
+        for name in "logprobs", "processed":
+            own, usual, exact = (getattr(it, name) for it in (scored, *results))
+            errors.append(OperatorErrors("logprobs", None, abs(own - exact), abs(usual - exact)))
+        return errors
+
+    def _network(self, dtype: Dtype, **options: Any) -> Any:
+        """It holds one layer's weights at a time."""
         # A container may have switched TF32 on, which would blur the float32 reference.
         torch.set_float32_matmul_precision("highest")
-        fp8 = self.model.fp8.get("training") if dtype != "fp32" else None
-        network = empty_model(self.model, platform.DTYPES[dtype], self.device).eval()
+        network = empty_model(self.model, platform.DTYPES[dtype], self.device, **options).eval()
         weights, base = Weights(self.model), network.base_model
         paths = {module: path for path, module in network.named_modules()}
         # `network.device` is that of its first parameter, so the embeddings stay.
@@ -94,6 +161,11 @@ class Reference:
         for module in *base.layers, norm, network.lm_head:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
+        return network
+
+    @torch.no_grad()
+    def _score(self, network: Any, job: Job, dtype: Dtype) -> list[Completion]:
+        fp8 = self.model.fp8.get("training") if dtype != "fp32" else None
         readout = Readout(job.sampling, self.architecture.vocab_size, kernels=None)
         with RoundedLinears(network, fp8) if fp8 else nullcontext():
             completions, _ = teacher_force(Forward(network), job.requests, readout)
@@ -106,6 +178,15 @@ class Reference:
     def _drop(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         module.to("meta")
         self.progress(0)
+
+
+def _row_errors(name: str, exact: Tensor, trainer: Tensor, stock: Tensor) -> list[Any]:
+    """The trainer's and stock's, relative to each row's norm."""
+    exact, trainer, stock = (it.to(exact.device).float() for it in (exact, trainer, stock))
+    size = exact.norm(dim=1).clamp(min=1e-30)
+    if name == "route":  # Where stock's rounding picks other experts, it is no measure.
+        size[((stock != 0) != (exact != 0)).any(1)] = torch.inf
+    return [((it - exact).norm(dim=1) / size).cpu().numpy() for it in (trainer, stock)]
 
 
 def _load_tokenizer(model: Model) -> Any:

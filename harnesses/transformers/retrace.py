@@ -1,0 +1,66 @@
+"""Make stock Transformers compute each operator from the inputs that a trainer had for it.
+
+No error then passes from one operator to the next, so a deep model is checked as sharply as a
+shallow one. The weights, the settings and the wiring are the reference's own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from harnesses.models.hybrid import is_hybrid
+from harnesses.tracing import hybrid
+from harnesses.tracing.hashes import tensors
+from harnesses.tracing.points import Site, expert_shape
+from harnesses.tracing.tracer import IN_LAYER
+from harnesses.tracing.values import Values, by_expert
+from harnesses.transformers import sites
+
+Listener = Callable[[tuple[int, str], Tensor], None]
+# Those of a trainer are inside kernels, which the tracer sees without a site.
+LAYER = sites.LAYER | {"mixer.norm": Site(("scan", None))}
+
+
+class Retrace:
+    """At each point in `trainer`, `listener` gets the network's value, which is then replaced."""
+
+    def __init__(self, network: Any, trainer: Values, listener: Listener) -> None:
+        self.config, self.trainer, self.listener = network.config, trainer, listener
+        for path, module in network.named_modules():
+            if match := IN_LAYER.fullmatch(path):
+                layer, site = int(match[2]), LAYER.get(match[3])
+            else:
+                layer, site = self.config.num_hidden_layers, sites.HEAD.get(path.split(".")[-1])
+            if path.endswith(".experts"):
+                module.register_forward_pre_hook(partial(self._route, layer))
+                module.register_forward_hook(partial(self._leave, layer, ("expert_down",)))
+            if site and site.outputs != ("route",) and hasattr(module, site.needs or "forward"):
+                module.register_forward_pre_hook(partial(self._enter, layer, site.inputs))
+                module.register_forward_hook(partial(self._leave, layer, site.outputs))
+
+    def _enter(self, layer: int, names: tuple[str | None, ...], module: Any, inputs: Any) -> None:
+        for name, value in zip(names, inputs, strict=False):
+            if name:
+                self._replace((layer, name), value)
+
+    def _leave(self, layer: int, names: tuple[str, ...], module: Any, _: Any, result: Any) -> None:
+        for name, value in zip(names, tensors(result), strict=False):
+            parts = hybrid.unfuse(self.config, name, value) if is_hybrid(self.config) else None
+            for part, columns in (parts or {name: value}).items():
+                self._replace((layer, part), columns)
+
+    def _replace(self, point: tuple[int, str], value: Tensor) -> None:
+        """In place, so that the residual stream, which holds the same tensor, follows."""
+        if (theirs := self.trainer.get(point)) is not None:
+            self.listener(point, value.reshape(theirs.shape))
+            value.copy_(theirs.view(value.shape))
+
+    def _route(self, layer: int, module: Any, inputs: Any) -> Any:
+        x, ids, probs = inputs
+        if (theirs := self.trainer.get((layer, "route"))) is None:
+            return None
+        self.listener((layer, "route"), by_expert(probs, ids, expert_shape(self.config)[0]))
+        shares, chosen = theirs.to(x.device).topk(ids.shape[1])
+        return x, chosen.to(ids.dtype), shares.to(probs.dtype)
