@@ -13,6 +13,7 @@ from certify.running.jobs import ranges
 COMPLAINTS = {
     "repeats": "identical calls give different bits",
     "row counts": "bits at {values} rows differ from those at {most:,}",
+    "large calls": "bits at {values} rows differ from those of the same rows in a small call",
     "positions": "bits change with a row's place in the batch",
     "strides": "bits change with the strides of the input",
     "neighbours": "bits change with the other rows",
@@ -37,6 +38,7 @@ class Operator(Record):
     problems: list[str]
     rows: str = ""  # The row counts that were tried, or the tokens of a call over sequences.
     checks: dict[str, bool] = {}
+    largest_call: int = 0  # The values in its largest argument or result.
     error: float | None = None  # Against float64. None if it is not finite.
     pytorch_error: float | None = None
     limit: float | None = None
@@ -74,6 +76,9 @@ def check_kernels(config: Config, display: Display) -> Gate:
         for role, side in sides.items():
             with display.stage(f"checking {role}", len(plans[role]["operators"]), "shapes"):
                 operators += [_judge(result, groups[role]) for result in side.ask("check")]
+    wide = {each.operator for each in operators if each.largest_call > 2**31}
+    if small := [it for it in dict.fromkeys(each.operator for each in operators) if it not in wide]:
+        not_covered.append(f"calls past 2^31 values, where offsets may wrap: {', '.join(small)}")
     return Gate(
         passed=not any(operator.problems for operator in operators),
         model=config.model.name,

@@ -4,7 +4,7 @@ from certify.operators.gate import Gate, Operator
 from certify.views import words
 from certify.views.page import Page, Row, section
 
-COLUMNS = "operator", "shape", "rows", "error", "PyTorch's", "time / PyTorch's", ""
+COLUMNS = "operator", "shape", "rows", "largest call", "error", "PyTorch's", "time / PyTorch's", ""
 
 
 def kernels_page(gate: Gate) -> Page:
@@ -31,9 +31,10 @@ def kernels_page(gate: Gate) -> Page:
 def _row(each: Operator) -> Row:
     verdict = "FAILED" if each.problems else "ok"
     if not each.checks:
-        return each.operator, each.shape, "", "", "", "", verdict
+        return each.operator, each.shape, "", "", "", "", "", verdict
     first, *others = each.rows.split(", ")
     rows = f"{first}, some to {others[-1].rpartition('-')[2]}" if others else first
     ratios = (f"{it.seconds / it.pytorch_seconds:.2f} at {it.rows:,}" for it in each.times)
+    largest = f"{each.largest_call:,}"
     errors = (words.number(error, digits=2) for error in (each.error, each.pytorch_error))
-    return each.operator, each.shape, rows, *errors, words.listing(ratios), verdict
+    return each.operator, each.shape, rows, largest, *errors, words.listing(ratios), verdict

@@ -1,6 +1,7 @@
 """Check one side's operators by themselves, with no engine and no weights. See docs/explain.md."""
 
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +11,7 @@ import torch
 
 from certify.protocol import Progress, Setup, UsageError
 from harnesses import platform
-from harnesses.kernel_checks import measures, rows, sequences
+from harnesses.kernel_checks import large, measures, rows, sequences
 from harnesses.kernel_checks.cases import Case, model_cases
 from harnesses.kernel_checks.inputs import Inputs
 from harnesses.kernels import Kernels
@@ -22,6 +23,7 @@ from harnesses.tracing.hashes import hash_result
 
 # Floating-point operations for one sweep. Being no time limit, it covers the same on every machine.
 BUDGETS = {"cpu": 2 * 10**10, "cuda": 10**14}
+LARGE_BUDGETS = 25  # Of those, for one large call.
 # Rounding to 16 bits hides most changes in these operators' sums, so they also run in float32.
 WIDENED = ("rms_norm", "gated_rms_norm", "swiglu", "attention", "causal_conv", "mamba_scan")
 # A replaced operator, and those that then call it.
@@ -39,6 +41,7 @@ class KernelChecks:
         self.device = platform.choose_device(setup.config.device)
         self.kernels = load_kernels(setup, self.device)
         self.dtype = platform.DTYPES[setup.config.precision.dtype]
+        self.largest: Counter[str] = Counter()  # Each operator's call, in values.
         named = setup.side.kernels
         self.replaced = {*named, *(caller for it in named for caller in CALLERS.get(it, ()))}
 
@@ -101,6 +104,15 @@ class KernelChecks:
             with suppress(AssertionError, RuntimeError, TypeError, ValueError):  # It may refuse.
                 wide = self._call(case, counts[-1], torch.float32)
                 trials += list(self._trials(wide, wide.run(kernels), counts))
+        width, largest = large.row_width(call, whole), counts[-1]
+        for count in self._large_counts(case, width):
+            if not all(trial.equal for trial in trials):
+                break
+            if (equal := large.repeats_its_bits(call, kernels, whole, count)) is not None:
+                trials.append(rows.Trial("large calls", equal, count))
+                largest = max(largest, count)
+            self.progress(0)
+        self.largest |= Counter({case.operator: largest * width})
         checks: dict[str, set[int | None]] = {trial.check: set() for trial in trials}
         for trial in trials:
             if not trial.equal:
@@ -115,9 +127,18 @@ class KernelChecks:
         return measures.errors(samples[-1], kernels) | {
             "counts": counts,
             "checks": checks,
+            "largest_call": largest * width,
             "times": [measures.times(sample, kernels) for sample in samples],
             "built_in_bits": rows.same(whole, call.run(Kernels())) if replaced else None,
         }
+
+    def _large_counts(self, case: Case, width: int) -> list[int]:
+        """For each size that no shape of this operator has reached yet."""
+        if self.device.type == "cpu" and case.operator not in self.replaced:
+            return []  # There, each takes many seconds.
+        most = min(large.MOST_ROWS, LARGE_BUDGETS * BUDGETS[self.device.type] // case.work)
+        sizes = (size for size in large.SIZES if size > self.largest[case.operator])
+        return [count for size in sizes if (count := large.rows_past(size, width)) <= most]
 
     def _call(self, case: Case, count: int, dtype: torch.dtype) -> Call:
         make = getattr(Inputs(self.device, dtype), case.operator)
