@@ -65,6 +65,8 @@ Feature = Literal[
     "preemption",
     "graphs",
     "tied_routers",
+    "stopping",
+    "prompt_logprobs",
 ]
 
 
@@ -129,13 +131,14 @@ class Setup:
 
 @dataclass(frozen=True)
 class Request:
-    """A request yields exactly `new_tokens` tokens: end-of-sequence does not stop it."""
+    """A request yields exactly `new_tokens` tokens: end-of-sequence does not stop it early."""
 
     id: int  # With the seed and the position, keys the sampling noise.
     prompt: tuple[int, ...]
     new_tokens: int
     forced: tuple[int, ...] | None = None  # The tokens to decode or score, instead of sampling.
     arrival: int = 0  # It is submitted after this many engine steps, beside running requests.
+    stops: bool = False  # The engine is asked for more, and to stop at the last forced token's id.
 
     @property
     def positions(self) -> range:
@@ -159,6 +162,7 @@ class Schedule:
     cache_tokens: int | None = None  # Room for this many tokens' keys, which forces preemption.
     warm: bool = False  # Keep the prefix cache of earlier jobs. Otherwise it starts empty.
     graphs: bool = True  # False runs eagerly, where the user's settings have CUDA graphs.
+    prompt_logprobs: bool = False  # Generation takes the forced tokens as a prompt, and scores it.
 
 
 @dataclass(frozen=True)
@@ -206,7 +210,7 @@ class Activity:
     """What the engine did during a job, as opposed to what it was asked to do.
 
     The events are: cache_hit_tokens, prefill_chunks (that continue a prefill), preemptions,
-    left_padded_sequences, packed_sequences and padding_rows.
+    left_padded_sequences, packed_sequences, padding_rows and stops.
     """
 
     launches: list[Launch] = field(default_factory=list)
@@ -369,6 +373,10 @@ class Harness(ABC):
     def refit(self, transfers: Sequence[Transfer], bridge: Rank) -> None:
         """Send or receive new weights. Generation then drops whatever the old ones computed."""
         raise NotImplementedError
+
+    def reload(self) -> str | None:
+        """Refit with no optimizer: take other weights, the same on both sides. Or say why not."""
+        return "the engine takes new weights only from a trainer"
 
     def shares_model(self) -> bool:
         """Whether colocated generation uses the training model itself."""

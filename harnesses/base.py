@@ -3,7 +3,7 @@
 import socket
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from certify.protocol import (
 from harnesses import distributed, platform
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import read_architecture
+from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
 from harnesses.readout import Readout, Truncate, tensor_digest
 from harnesses.recorder import Listener, Recorder
@@ -75,6 +76,10 @@ class TorchHarness(Harness):
 
     def weights_changed(self) -> None:
         """Drop whatever the old weights computed, such as the prefix cache."""
+
+    def asleep(self) -> AbstractContextManager:
+        """Around a refit of generation: give the device's memory back, as a colocated job does."""
+        return nullcontext()
 
     def join_ranks(self) -> None:
         rank = self.setup.rank
@@ -150,7 +155,14 @@ class TorchHarness(Harness):
             self._bridge = distributed.Bridge(bridge, self.device)
             if self._bridge.backend == "gloo" and bridge.count > 1:
                 self.substitutions.append("refits go over gloo instead of NCCL")
-        source, me = self.trainer or self, bridge.index
+        generating = self.setup.role == "generation"
+        with self.asleep() if generating else nullcontext():
+            self._transfer(transfers, bridge.index)
+        if generating:
+            self.weights_changed()
+
+    def _transfer(self, transfers: Sequence[Transfer], me: int) -> None:
+        source = self.trainer or self
         for transfer in transfers:
             assert self._bridge is not None
             sender = transfer.readers[0]
@@ -164,8 +176,20 @@ class TorchHarness(Harness):
             if me in transfer.writers:
                 self.write_weight(transfer.name, tensor)
             self.progress(0)
-        if self.setup.role == "generation":
-            self.weights_changed()
+
+    @torch.no_grad()
+    def reload(self) -> str | None:
+        """The new weights are synthetic, so neither side needs the other's memory."""
+        seed = (self.setup.model.synthetic_seed or 0) + 1
+        kinds = {name: self.read_weight(name).to("meta") for name in sorted(self.weight_names())}
+        with self.asleep():
+            for name, kind in kinds.items():
+                wide = kind.dtype == torch.float32
+                values = synthetic_tensor(seed, name, kind.shape, self.device, wide)
+                self.write_weight(name, values.to(kind.dtype))
+                self.progress(0)
+        self.weights_changed()
+        return None
 
     @torch.no_grad()
     def tie_routers(self, tied: bool) -> None:

@@ -13,6 +13,7 @@ from harnesses.kernels import Kernels, truncate
 
 DIGEST_ROWS = 64  # At a time, which bounds the int64 copy of the logits.
 DIGEST_WORDS = 4096
+PAST_A_STOP = 4  # The further tokens that an engine is asked for, where a request is to stop.
 OUR_DRAW = "certify draws each token from the engine's logits, so every schedule decodes the same"
 # From logits, a temperature, top-k and top-p to float32 logits, with -inf for what is cut.
 Truncate = Callable[[torch.Tensor, float, int | None, float], torch.Tensor]

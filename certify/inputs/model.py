@@ -20,7 +20,7 @@ from certify.protocol import Model
 __all__ = ["resolve_model", "tokenizer_digest", "weights_digest"]
 
 # Raise these when the same seed gives other weights, or the same text other byte tokens.
-SYNTHETIC_WEIGHTS_VERSION = 1
+SYNTHETIC_WEIGHTS_VERSION = 2
 BYTE_TOKENS_VERSION = 1
 
 _ONE_ENTRY_A_LAYER = (

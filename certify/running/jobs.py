@@ -63,7 +63,8 @@ class Trial:
     def describe(self) -> dict[str, Any]:
         """The scenario's entry in the report, less what follows from the evidence."""
         outcomes: dict[Role, Outcome] = {"generation": self.generated, "training": self.scored}
-        expectations = [DECODED, TEACHER_FORCED, *self.scenario.expectations]
+        expectations = [DECODED] * (not self.scenario.generation.prompt_logprobs)
+        expectations += [TEACHER_FORCED, *self.scenario.expectations]
         unmet = [it.complaint for it in expectations if not it.holds(outcomes[it.role].activity)]
         observed = {role: _summary(outcome) for role, outcome in outcomes.items()}
         return {"name": self.scenario.name, "observed": observed, "unmet": self.unmet + unmet}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
 from certify.bench.measure import measure
 from certify.bench.workload import check_workload
 from certify.comparison.accuracy import OPERATOR_CHECK
-from certify.config.schema import ROLES
+from certify.config.schema import ROLES, Role
 from certify.errors import Inconclusive, UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
@@ -19,8 +20,9 @@ from certify.report.schema import Refit
 from certify.running import rollouts
 from certify.running.baseline import Yardstick, tokenise
 from certify.running.findings import Findings
-from certify.running.jobs import Generator, Trial, run_control, run_scenario
+from certify.running.jobs import Generated, Generator, Trial, run_control, run_scenario
 from certify.running.refit import Refitter
+from certify.running.reload import Reload
 from certify.running.sides import Sides
 from certify.scenarios.scenario import Plan, Scenario, Workload
 from certify.scenarios.suites import SUITES
@@ -50,13 +52,19 @@ class Pipeline:
         yardstick = Yardstick(reference, self.config, workload) if self.config.accuracy else None
         if not overlap:
             self._finish_reference(yardstick)
-        self._try(plan.scenarios)
+        reload = Reload(self.sides, plan.after_update) if plan.reloads and not steps else None
+        generated = self._generate(plan.scenarios + plan.before_update * bool(reload))
+        if reload and not self.sides.together:
+            reload.generation()
+        self._score(generated)
         if overlap:
             self._finish_reference(yardstick)
         self._check(yardstick)
         try:
             if steps:
                 self._train(workload, plan, steps)
+            elif reload:
+                self._reload(reload)
             self._take_stock()
         except Stopped:
             self.findings.not_covered[OPERATOR_CHECK] = "the run ended before it"
@@ -110,28 +118,35 @@ class Pipeline:
 
     def _try(self, scenarios: Sequence[Scenario]) -> None:
         """Generate every scenario, and then score every one, so that the sides can take turns."""
-        sides = self.sides
-        tokens = sum(it.new_tokens for scenario in scenarios for it in scenario.requests)
-        restarts = any(scenario.fresh_process for scenario in scenarios)
-        generated = []
-        sides.use("generation")
-        if restarts:
-            sides.expect_restart("generation")
-        with self.display.stage("generating", tokens):
+        self._score(self._generate(scenarios))
+
+    def _generate(self, scenarios: Sequence[Scenario]) -> list[Generated]:
+        sides, generated = self.sides, []
+        with self._turn("generation", "generating", scenarios):
             for scenario in scenarios:
                 if scenario.fresh_process:
                     sides.stop("generation")
                 generated.append(self.generator.generate(sides.use("generation"), scenario))
-        sides.use("training")
-        if restarts:
-            sides.expect_restart("training")
-        with self.display.stage("scoring", tokens):
+        return generated
+
+    def _score(self, generated: Sequence[Generated]) -> None:
+        sides = self.sides
+        with self._turn("training", "scoring", [each.scenario for each in generated]):
             for each in generated:
                 if each.scenario.fresh_process:
                     sides.stop("training")
                 job = each.scoring_job(self.config.router_replay)
                 scored = run_scenario(sides.use("training"), "score", job, each.scenario)
                 self._add(Trial(each.scenario, each.job, each.outcome, job, scored, each.unmet))
+
+    def _turn(
+        self, role: Role, stage: str, scenarios: Sequence[Scenario]
+    ) -> AbstractContextManager:
+        self.sides.use(role)
+        if any(scenario.fresh_process for scenario in scenarios):
+            self.sides.expect_restart(role)
+        tokens = sum(it.new_tokens for scenario in scenarios for it in scenario.requests)
+        return self.display.stage(stage, tokens)
 
     def _add(self, trial: Trial) -> None:
         self.trials.append(trial)
@@ -164,6 +179,15 @@ class Pipeline:
             with self.display.stage("refitting"):
                 self._add_refit(refitter.refit(self.step))
             self._try(plan.after_update)
+
+    def _reload(self, reload: Reload) -> None:
+        self._take_stock()  # Localising needs the weights that failed.
+        if refit := reload.finish():
+            self.step, self.trials = 1, []
+            self._add_refit(refit)
+            self._score(reload.generated)
+        else:
+            self.findings.not_covered["refit"] = str(reload.refusal)
 
     def _update(self, sampled: Trial) -> None:
         """The update's own forward pass must agree with generation, as rescoring did."""

@@ -28,6 +28,15 @@ class Holdings:
     def versions(self, name: str) -> set[Digest | None]:
         return set(self.tensors[name].values()) if name in self.tensors else {None}
 
+    def moved_from(self, before: "Holdings") -> int:
+        return sum(before.versions(name) != self.versions(name) for name in before.tensors)
+
+
+def compare(trained: Holdings, served: Holdings, step: int, moved: int, shared: bool) -> Refit:
+    names = sorted(trained.tensors.keys() | served.tensors.keys())
+    differing = [it for it in names if len(trained.versions(it) | served.versions(it)) > 1]
+    return Refit(step=step, tensors=len(names), moved=moved, differing=differing, shared=shared)
+
 
 class Refitter:
     def __init__(self, sides: Sides) -> None:
@@ -38,22 +47,13 @@ class Refitter:
         self.served = self._read_generation()
 
     def compare(self, step: int, moved: int = 0) -> Refit:
-        names = sorted(self.trained.tensors.keys() | self.served.tensors.keys())
-        differing = [
-            name
-            for name in names
-            if len(self.trained.versions(name) | self.served.versions(name)) > 1
-        ]
-        return Refit(
-            step=step, tensors=len(names), moved=moved, differing=differing, shared=self.shared
-        )
+        return compare(self.trained, self.served, step, moved, self.shared)
 
     def refit(self, step: int) -> Refit:
         before, self.trained = self.trained, Holdings.read(self.trainer)
-        moved = sum(before.versions(name) != self.trained.versions(name) for name in before.tensors)
         self._transfer()
         self.served = self._read_generation()
-        return self.compare(step, moved)
+        return self.compare(step, self.trained.moved_from(before))
 
     def _read_generation(self) -> Holdings:
         return self.trained if self.shared else Holdings.read(self.generator)

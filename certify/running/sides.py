@@ -36,6 +36,7 @@ class Sides:
         self.together = self.colocated or config.steps > 0 or config.suite == "full"
         self.capabilities: dict[Role, Capabilities] = {}
         self.open: dict[str, Side] = {}
+        self.reloaded = False  # Both sides have other weights now, and so gets any new process.
         self._stopped: dict[str, list[list[SideFacts]]] = defaultdict(list)
         self._groups = itertools.count()
         self._successors: dict[Role, tuple[Side, int]] = {}
@@ -75,6 +76,8 @@ class Sides:
             with self.display.stage(f"loading for {role}"):
                 side.call("load_beside_training" if beside else "load")
             side.loaded = True
+            if self.reloaded:
+                side.call("reload")
         return side
 
     def expect_restart(self, role: Role) -> None:

@@ -20,6 +20,14 @@ def ragged(planner: Planner) -> list[Request]:
     return [planner.request(prompt, NEW_TOKENS) for prompt in prompts]
 
 
+def own_work(planner: Planner) -> None:
+    new = max(2, min(2 * NEW_TOKENS, planner.context // 2))
+    requests = [planner.request(max(1, min(it, planner.context - new)), new) for it in LENGTHS]
+    together = Schedule(min(len(requests), planner.most_requests))
+    scoring = Schedule(3 if planner.has("training", "batching") else 1)
+    planner.add("random-prompts", requests, together, scoring)
+
+
 def layouts(planner: Planner, requests: Sequence[Request]) -> None:
     count, gradients = len(requests), planner.has("training", "gradients")
     packed = Schedule(count, padding="packed")

@@ -26,6 +26,8 @@ WORDS: dict[Feature, str] = {
     "preemption": "preemption",
     "graphs": "CUDA graphs",
     "tied_routers": "way to tie its routers",
+    "stopping": "stop at end-of-sequence",
+    "prompt_logprobs": "prompt logprobs that certify reads",
 }
 
 
@@ -129,7 +131,11 @@ def _demands(scenario: Scenario) -> Iterator[Demand]:
     def event(role: Role, feature: Feature, name: str, complaint: str) -> Demand:
         return role, feature, expect.counted(role, name, complaint)
 
-    if generation.batch_size > 1:
+    if any(request.stops for request in scenario.requests):
+        yield "generation", "stopping", None
+    if generation.prompt_logprobs:
+        yield "generation", "prompt_logprobs", None
+    elif generation.batch_size > 1:
         yield "generation", "batching", expect.DECODED_TOGETHER
     if any(request.arrival for request in scenario.requests):
         yield "generation", "arrivals", expect.PREFILLED_BESIDE_DECODES

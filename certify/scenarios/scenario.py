@@ -37,6 +37,7 @@ class Plan:
     before_update: list[Scenario] = field(default_factory=list)  # Run last before each update.
     after_update: list[Scenario] = field(default_factory=list)  # Run after each refit.
     steps: int = 0  # The suite needs at least this many updates.
+    reloads: bool = False  # Where there is no update, it wants a refit with no optimizer.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from harnesses.megatron.compat.engine import Pass, limited, observed
 from harnesses.megatron.groups import rotated
 from harnesses.megatron.passes import Passes
 from harnesses.megatron.sampling import returning_logprobs
-from harnesses.readout import join, split
+from harnesses.readout import PAST_A_STOP, join, split
 
 
 class Generation:
@@ -76,6 +76,9 @@ class Generation:
         if self.own_logprobs:
             vocabulary = self.passes.readout.vocabulary
             sampling = returning_logprobs(self.job.sampling, vocabulary, request.new_tokens)
+        if request.stops:
+            sampling.termination_id = request.sequence[-1]
+            sampling.num_tokens_to_generate += PAST_A_STOP
         future = self.engine.add_request(id, list(request.prompt), sampling)
         if future.done() or self.engine.failed_request_ids:
             raise RuntimeError(
@@ -93,6 +96,8 @@ class Generation:
 
     def _completion(self, request: Any) -> Completion:
         drawn = join(self.steps[request.request_id])
+        if self.requests[request.request_id].stops:
+            self.events["stops"] += 1  # Or it would have kept more tokens than were drawn.
         assert list(request.generated_tokens) == drawn.tokens.tolist(), "it kept other tokens"
         if not self.own_logprobs:
             return drawn
@@ -128,7 +133,11 @@ class Generation:
 
     def _sample(self, logits: torch.Tensor, ids: list[int | None]) -> torch.Tensor:
         tokens = torch.zeros(len(ids), dtype=torch.int64, device=logits.device)
-        due = {row: id for row, id in enumerate(ids) if id is not None}
+        due = {
+            row: id
+            for row, id in enumerate(ids)
+            if id is not None and len(self.steps[id]) < self.requests[id].new_tokens
+        }
         if due:
             readout, logits = self.passes.readout, logits[list(due)]
             steps = [(self.requests[id], len(self.steps[id])) for id in due.values()]

@@ -19,16 +19,20 @@ HYBRID_MOMENTS = {"A_log": (0.0, 1.0), "dt_bias": (-2.5, 0.8), "e_score_correcti
 
 
 def synthetic_tensor(
-    seed: int, name: str, shape: Sequence[int], device: torch.device
+    seed: int, name: str, shape: Sequence[int], device: torch.device, wide: bool = False
 ) -> torch.Tensor:
-    """Uniform values in BF16, like a checkpoint's: a float32 reference has the same weights."""
+    """Uniform values in BF16, like a checkpoint's: a float32 reference has the same weights.
+
+    A router's bias, and whatever is `wide`, fills a float32 mantissa, so that narrowing it shows.
+    """
+    dtype = torch.float32 if wide or name.endswith("e_score_correction_bias") else torch.bfloat16
     mean, deviation = _moments(name, shape)
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     keys = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
     # A 16-bit integer has a standard deviation of 2^16 / sqrt(12).
     step = deviation * math.sqrt(12) / 2**16
-    values = torch.empty(math.prod(shape), dtype=torch.bfloat16, device=device)
-    if values.is_cuda and len(values) <= 2**32:
+    values = torch.empty(math.prod(shape), dtype=dtype, device=device)
+    if values.is_cuda and dtype == torch.bfloat16 and len(values) <= 2**32:
         from harnesses.models.synthetic_cuda import fill  # It imports Triton.
 
         fill(values, keys, step, mean)

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from certify.protocol import Completion, Job, Launch, Progress, Request, Sampling, UsageError
-from harnesses.readout import Readout, row_digests
+from harnesses.readout import PAST_A_STOP, Readout, row_digests
 from harnesses.recorder import Recorder
 from harnesses.vllm import compat
 
@@ -54,9 +54,11 @@ class Stepper:
                     self._submit(waiting.popleft())
                 before = len(launches)
                 for output in self.engine.step():
+                    if output.finished and output.outputs[0].finish_reason == "stop":
+                        self.recorder.activity.events["stops"] += 1
                     if output.finished and self.internals.runner.sampler is not None:
                         index = int(output.request_id)
-                        completions[index] = self._completion(index, output.outputs[0])
+                        completions[index] = self._completion(index, output)
                 ran = len(launches) > before
                 progress(len(self.sampled) if ran else 0)
                 step, idle = step + 1, 0 if ran else idle + 1
@@ -85,7 +87,7 @@ class Stepper:
         self.sampled = [
             (row, index, int(ends[row]) - len(requests[index].prompt))
             for row, index in enumerate(indices)
-            if ends[row] >= upcoming.known[row]
+            if upcoming.known[row] <= ends[row] < requests[index].positions.stop
         ]
         launch = Launch(
             requests=len(indices),
@@ -144,7 +146,8 @@ class Stepper:
             top_k=sampling.top_k or 0,
             top_p=sampling.top_p,
             seed=0,  # Any seed keeps vLLM from a fused sampler that returns no truncated logits.
-            max_tokens=request.new_tokens,
+            max_tokens=request.new_tokens + PAST_A_STOP * request.stops,
+            stop_token_ids=[request.sequence[-1]] if request.stops else None,
             ignore_eos=True,
             logprobs=0,
             detokenize=False,
@@ -153,8 +156,8 @@ class Stepper:
         prompt = {"prompt_token_ids": list(request.prompt)}
         self.indices[self.engine.add_request(str(index), prompt, params)] = index
 
-    def _completion(self, index: int, output: Any) -> Completion:
-        tokens = self.tokens[index]
+    def _completion(self, index: int, finished: Any) -> Completion:
+        tokens, output = self.tokens[index], finished.outputs[0]
         if list(output.token_ids) != tokens.tolist():
             request = self.job.requests[index]
             raise RuntimeError(

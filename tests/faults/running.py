@@ -24,8 +24,9 @@ def only(*names):
             first, before = chosen(whole.scenarios), chosen(whole.before_update)
             after = [it for it in chosen(whole.after_update) if it not in first]
             steps = whole.steps if before or after else 0
+            updates = {"steps": steps, "reloads": whole.reloads and bool(before or after)}
             return replace(
-                whole, scenarios=first, before_update=before, after_update=after, steps=steps
+                whole, scenarios=first, before_update=before, after_update=after, **updates
             )
 
         return plan
