@@ -16,7 +16,8 @@ from certify.inputs.records import CHAT_FIELDS, FIELDS, TOKEN_FIELDS, field_name
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20
-CHAT = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']""")
+CHAT = re.compile(r"""\[\s*\{\s*["'][\w ]+["']\s*:|\{\s*["'](role|from|content)["']""", re.I)
+NUMBERS = re.compile(r"\[[-0-9.,\s]*\]")
 
 
 def delimited_records(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -73,8 +74,12 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _cell(text: str, name: str, place: str) -> Any:
     """A cell holds a list as JSON. Token ids may also be bare, between spaces or commas."""
-    if name in TOKEN_FIELDS and re.fullmatch(r"\[?[0-9,\s]+\]?", text):
-        return [int(digits[:20]) for digits in re.findall("[0-9]+", text)]
+    if (name in TOKEN_FIELDS and re.fullmatch(r"\[?[0-9,\s]+\]?", text)) or NUMBERS.fullmatch(text):
+        if "..." in text:
+            raise UsageError(f"{place}: {name} is a list that was cut short. Write it as JSON.")
+        # What is not a whole number stays text, to be refused by name.
+        items = re.findall(r"[-0-9.]+", text)
+        return [int(item[:20]) if item.isdecimal() else item for item in items]
     is_chat = CHAT.match(text)
     if is_chat or name in (*TOKEN_FIELDS, *CHAT_FIELDS):
         # pandas writes Python's notation, and for arrays, line breaks in place of commas.

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from certify.errors import UsageError
 from certify.inputs.builtin import QUESTIONS
-from certify.inputs.delimited import delimited_records
+from certify.inputs.delimited import DELIMITERS, delimited_records
 from certify.inputs.jsontext import json_values
 from certify.inputs.records import FIELDS, field_name, to_prompt
 from certify.inputs.textfile import MIB, read_text
@@ -22,6 +23,7 @@ _TEXT = (".txt", ".text", "")
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = (".csv", ".tsv")
 _PARQUET = (".parquet", ".pq")
+_RECORD = re.compile(r"""[\[\s]*\{\s*["'][^"'\n]*["']\s*:""")
 _WRAPPERS = ("prompts", "questions", "data", "rows", "examples")
 
 # Each record comes with its place in the file, for error messages.
@@ -55,22 +57,41 @@ def _records(path: Path) -> Records:
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         return iter(())
-    if suffix in _DELIMITED:
-        return delimited_records(text, path)
-    if suffix in _JSON or _starts_with_record(text):
+    if suffix in _JSON or (suffix in _TEXT and _is_json(text.lstrip())):
         return _json_records(text, path)
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return ((f"{path}, line {number}", line) for number, line in lines if line)
+    if suffix in _DELIMITED or _is_header(text.lstrip().partition("\n")[0]):
+        return delimited_records(text, path)
+    return _lines(text, path)
 
 
-def _starts_with_record(text: str) -> bool:
+def _is_json(text: str) -> bool:
     """Whether a text file or a pipe is really JSON, which must not be taken for prompts."""
     try:
-        value, _ = json.JSONDecoder().raw_decode(text.lstrip())
+        value, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
-        return False
+        return bool(_RECORD.match(text))  # A damaged one.
+    if isinstance(value, dict | list) and not text[end:].partition("\n")[0].strip(", \t"):
+        return True
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(field_name(key) in FIELDS for key in first)
+
+
+def _is_header(line: str) -> bool:
+    """Spreadsheets save tables as .txt too."""
+    names = [field_name(cell.strip('" ')) for cell in re.split(f"[{DELIMITERS}]", line)]
+    return not set(names).isdisjoint(FIELDS) and all(re.fullmatch(r"\w*", it) for it in names)
+
+
+def _lines(text: str, path: Path) -> Records:
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        place = f"{path}, line {number}"
+        if _RECORD.match(line) and line.rstrip(",").endswith(("}", "]")):
+            raise UsageError(
+                f"{place} is a JSON record, in a file that starts as plain text. Remove the lines "
+                'that are not records, or write each prompt as {"prompt": "..."}.'
+            )
+        if line:
+            yield place, line
 
 
 def _json_records(text: str, path: Path) -> Records:

@@ -42,6 +42,7 @@ def test_the_built_in_prompts_make_a_ragged_batch():
         (".csv", 'sep=;\nprompt;id\nWhy, then?;1\nprompt;id\n"Où; ça"\n'),
         (".csv", "id\tprompt\n1\tWhy, then?\n2\tOù; ça\n"),
         (".csv", 'prompt\nWhy, then?\n"Où; ça"\n'),
+        (".txt", "ID\tPrompt\n1\tWhy, then?\n2\tOù; ça\n"),
         (".tsv", "prompt\nWhy, then?\nOù; ça\n"),
         (".json", '["Why, then?", "Où; ça"]'),
         (".json", '{"prompts": [{"Prompt": "Why, then?"}, {"question": "Où; ça"}]}'),
@@ -55,7 +56,29 @@ def test_text_prompts_read_the_same_in_every_form(load, suffix, text):
 
 def test_text_that_only_looks_structured_stays_text(load):
     assert load(".txt", "[1, 2] is a list\n{x}") == ["[1, 2] is a list", "{x}"]
-    assert load(".csv", 'prompt\n"[1, 2]"\n007\n"a\n\nb"') == ["[1, 2]", "007", "a\n\nb"]
+    assert load(".csv", 'prompt\n"[1, 2] or 3"\n007\n"a\n\nb"') == ["[1, 2] or 3", "007", "a\n\nb"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"input": "What is 2 + 2?", "output": "4"}\n',
+        '[\n  {"input": "What is 2 + 2?"}\n]',
+        '{"data": [{"prompt": "Why?"}]}',
+        '{"prompt": "Why?",}\n',
+        "{'prompt': 'Why?'}\n",
+        '["Why?", "How?"]',
+        "[48, 31, 42]\n[7]\n",
+    ],
+)
+def test_json_in_a_text_file_gives_what_it_gives_as_jsonl(load, text):
+    def outcome(suffix):
+        try:
+            return load(suffix, text)
+        except UsageError as error:
+            return str(error).replace(suffix, "")
+
+    assert outcome(".txt") == outcome("") == outcome(".jsonl") != text.splitlines()
 
 
 def test_a_long_cell_is_read(load):
@@ -92,6 +115,9 @@ def test_only_trailing_answers_are_dropped(load):
         (".jsonl", '{"prompt": "x", "input_ids": [0, 20]}'),
         (".csv", 'Token IDs\n"[0, 20]"'),
         (".csv", "input_ids\n0 20"),
+        (".csv", 'prompt\n"[0, 20]"'),
+        (".csv", 'id,question\n1,"[ 0\n 20]"'),
+        (".txt", "id\tprompt\n1\t[0, 20]"),
     ],
 )
 def test_token_ids_read_the_same_in_every_form(load, suffix, text):
@@ -111,6 +137,9 @@ def test_token_ids_read_the_same_in_every_form(load, suffix, text):
         (".csv", 'id,prompt\n1,"a\nb"\n2,c, d', "line 4: the row has 3 cells"),
         (".csv", 'prompt\na\n"b\nc', "line 3: invalid CSV"),
         (".csv", "id,prompt\n1,a\n2,", "line 3, prompt: the prompt is empty"),
+        (".csv", "prompt\n[1 2 ... 9]", "line 2: prompt is a list that was cut short"),
+        (".csv", 'prompt\n"[1, -100]"', 'line 2, prompt: "-100" is not a token id'),
+        (".txt", '# Exported\n{"prompt": "a"}', "line 2 is a JSON record"),
         (".csv", "messages\nHi", "line 2: messages is .* JSON list"),
         (".jsonl", '"a"\n\n{"prompt": }', "line 3, column 12: invalid JSON"),
         (".jsonl", '"a"\n{"query": "b"}', "line 2: none of the fields"),
