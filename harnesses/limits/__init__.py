@@ -1,0 +1,54 @@
+"""What each engine can run, as far as that needs neither torch nor the engine.
+
+The harnesses call these checks, and `certify check` calls them through an entry point.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import ModuleType
+
+from certify.protocol import Capabilities, Setup, UsageError
+from harnesses.limits import megatron, transformers, vllm
+from harnesses.limits.outline import outline
+from harnesses.models.architecture import check_family
+
+
+@dataclass(frozen=True)
+class Limits:
+    """One engine's checks. Each takes a `Setup`, and raises `UsageError` as the harness would."""
+
+    engine: ModuleType
+
+    def capabilities(self, setup: Setup) -> Capabilities:
+        return self.engine.capabilities(setup)
+
+    @property
+    def checks(self) -> dict[str, Callable[[Setup], None]]:
+        """By what each depends on, beside the config."""
+        return {
+            "settings": self.engine.check_settings,
+            "installed": self._check_installed,
+            "model": self._check_model,
+            "cpu": self.engine.check_cpu,
+        }
+
+    def _check_installed(self, setup: Setup) -> None:
+        self.engine.check_installed(setup)
+        self.engine.foresee_options(setup)
+
+    def _check_model(self, setup: Setup) -> None:
+        check_family(setup.model)
+        try:
+            with suppress(AttributeError):  # Only Transformers knows a size that the file omits.
+                self.engine.check_model(setup, outline(setup.model))
+        except (TypeError, LookupError, ZeroDivisionError) as error:
+            name = setup.model.name
+            raise UsageError(f"The config.json of {name} is not valid: {error}") from None
+
+
+ENGINES = {
+    "megatron": Limits(megatron),
+    "transformers": Limits(transformers),
+    "vllm": Limits(vllm),
+}

@@ -1,0 +1,95 @@
+"""What `engine: transformers` can run."""
+
+from importlib import metadata
+from typing import Any
+
+from packaging.version import Version
+
+from certify.protocol import Capabilities, Feature, Setup, UsageError
+from harnesses.models.architecture import check_invariant, expert_count
+
+OLDEST = "5.17"
+# What the job passes to `generate`, in place of generation_config.json. `certify` checks it.
+PASSED_TO_GENERATE = "override_generation_config"
+STOCK_OPTIONS = {
+    "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
+    "experts_implementation": ("grouped_mm", "batched_mm", "eager"),
+}
+# These need a cache that can be cut at any token, and layers that keep no other state.
+FULL_ATTENTION_ONLY: frozenset[Feature] = frozenset(
+    {"packing", "arrivals", "chunked_prefill", "prefix_cache", "preemption"}
+)
+CAPABILITIES = Capabilities(
+    stacks=("invariant", "stock"),
+    dtypes=("bf16", "fp16", "fp32"),
+    placements=("dedicated", "colocated"),
+    features=FULL_ATTENTION_ONLY | {"batching", "gradients", "left_padding", "tied_routers"},
+    recipes=True,
+    router_replay=True,
+    updates=True,
+    timing=True,
+)
+
+
+def capabilities(setup: Setup) -> Capabilities:
+    return CAPABILITIES
+
+
+def check_release(version: str) -> None:
+    if Version(version) < Version(OLDEST):
+        raise UsageError(f"Transformers is {version}. Install {OLDEST} or later.")
+
+
+def check_installed(setup: Setup) -> None:
+    try:
+        check_release(metadata.version("transformers"))
+    except metadata.PackageNotFoundError:
+        raise UsageError(f"Transformers is not installed. Install {OLDEST} or later.") from None
+
+
+def model_options(setup: Setup) -> dict[str, Any]:
+    own = PASSED_TO_GENERATE if setup.role == "generation" else None
+    return {key: value for key, value in setup.side.engine_options.items() if key != own}
+
+
+def check_settings(setup: Setup) -> None:
+    config, role, side = setup.config, setup.role, setup.side
+    invariant, options = side.stack == "invariant", model_options(setup)
+    if side.kernels and not invariant:
+        raise UsageError(f"{role}.kernels needs {role}.stack=invariant, not {side.stack}.")
+    if config.placement == "colocated" and options != config.training.engine_options:
+        raise UsageError(
+            "With placement=colocated both sides use one Transformers model, so "
+            "generation.options would be ignored. Make them equal to training.options."
+        )
+    if config.expert_slices > 1 and invariant:
+        raise UsageError(
+            "Transformers' experts cannot follow the other side's expert tensor parallelism. "
+            "Set layout.etp=1 there."
+        )
+    for key, value in options.items():
+        if invariant or key not in STOCK_OPTIONS:
+            raise UsageError(
+                f"{role}.options.{key} would be ignored. Transformers takes env, and with "
+                f"stack=stock also {' and '.join(STOCK_OPTIONS)}."
+            )
+        if value not in STOCK_OPTIONS[key]:
+            valid = ", ".join(STOCK_OPTIONS[key])
+            raise UsageError(f"{role}.options.{key}={value} is not known. Use {valid}.")
+
+
+def check_model(setup: Setup, architecture: Any) -> None:
+    if setup.side.stack == "invariant":
+        check_invariant(architecture)
+    elif setup.config.precision.router == "fp64" and expert_count(architecture):
+        raise UsageError("Stock Transformers has no float64 router. Use precision.router=fp32.")
+
+
+def foresee_options(setup: Setup) -> None:
+    """`check_settings` knows them all."""
+
+
+def check_cpu(setup: Setup) -> None:
+    for key, value in model_options(setup).items():
+        if str(value).startswith("flash_attention"):
+            raise UsageError(f"{setup.role}.options.{key}={value} needs a GPU. On a CPU, use sdpa.")

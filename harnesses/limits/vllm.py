@@ -1,0 +1,232 @@
+"""What `engine: vllm` can run."""
+
+import difflib
+import sys
+from collections.abc import Collection
+from importlib import metadata
+from typing import Any
+
+from certify.protocol import Capabilities, Setup, UsageError
+from harnesses.limits.declared import declared_fields
+from harnesses.models import hybrid
+from harnesses.models.architecture import check_invariant, expert_count
+from harnesses.vllm import plugin
+
+CURRENT = "0.35.0"
+OLDER = "0.26.0"  # With its own kernels, on a GPU.
+CAPABILITIES = Capabilities(
+    stacks=("invariant", "native", "stock"),
+    roles=("generation",),
+    dtypes=("bf16", "fp16", "fp32"),
+    parallelism=("tp", "pp", "ep", "etp"),
+    recipes=True,
+    router_replay=True,
+    updates=True,
+    timing=True,
+)
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
+PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
+# Engine arguments that the config sets another way.
+SET_ELSEWHERE = {
+    "model": "model.name",
+    "hf_overrides": "a model folder with that config.json",
+    "hf_config_path": "a model folder with that config.json",
+    "revision": "a model folder with that revision",
+    "model_weights": "model.name",
+    "dtype": "precision.dtype",
+    "seed": "sampling.seed",
+    "tensor_parallel_size": "generation.layout.tp",
+    "pipeline_parallel_size": "generation.layout.pp",
+    "enable_expert_parallel": "generation.layout.ep",
+}
+# Under these, a pass's rows are not the requests' tokens, or the weights not the checkpoint's.
+UNSUPPORTED = (
+    "data_parallel",
+    "decode_context_parallel",
+    "prefill_context_parallel",
+    "spec",
+    "quantization",
+    "enable_lora",
+    "enable_eplb",
+    "enable_dbo",
+    "enable_batch_sharded_sampling",
+    "kv_transfer",
+    "tokenizer",
+)
+# These change the logits in generation alone, or only for the requests that ask.
+ALTER_LOGITS = ("logits_processors", "masked_token_ids", "watermark_config")
+FIXED: dict[str, Any] = {
+    "load_format": "certify",
+    "skip_tokenizer_init": True,
+    "distributed_executor_backend": "uni",
+    "disable_log_stats": True,
+}
+# The values that the plugin takes, of the options that choose among vLLM's kernels.
+UNDER_THE_PLUGIN = {
+    "attention_backend": ("CUSTOM",),
+    "moe_backend": ("auto", "triton"),
+    "linear_backend": ("auto",),
+    "kv_cache_dtype": ("auto",),
+}
+
+
+def capabilities(setup: Setup) -> Capabilities:
+    return CAPABILITIES
+
+
+def version() -> str:
+    try:
+        return metadata.version("vllm").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        raise UsageError(
+            f"vLLM is not installed for {sys.executable}. Run pip install vllm=={CURRENT}, or set "
+            "generation.python to an interpreter that has it."
+        ) from None
+
+
+def check_version(purpose: str, *supported: str) -> None:
+    if version() not in supported:
+        raise UsageError(
+            f"vLLM is {version()}, but {purpose} needs {' or '.join(supported)}. "
+            f"Run pip install vllm=={CURRENT}."
+        )
+
+
+def check_installed(setup: Setup) -> None:
+    check_version("certify", CURRENT, OLDER)
+    if setup.side.stack == "invariant":
+        check_version("the invariant stack", CURRENT)
+
+
+def fixed_environment(setup: Setup, on_cpu: bool) -> dict[str, str]:
+    fixed = PRIVATE | {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_BATCH_INVARIANT": str(int(setup.side.stack == "native")),
+        # Pipeline stages read the last one's results by these ids.
+        "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": str(int(setup.side.layout.pp > 1)),
+        plugin.CPU: str(int(on_cpu)),
+        plugin.INVARIANT: "0",  # The harness installs the config's kernels itself.
+        plugin.ROW_SLICES: "",
+        plugin.EXPERT_SLICES: "",
+    }
+    given = setup.side.environment
+    for name, value in fixed.items():
+        if given.get(name, value) != value:
+            raise UsageError(
+                f"generation.options.env.{name}={given[name]} would be ignored: certify sets it, "
+                f"with generation.stack={setup.side.stack}. Remove it."
+            )
+    return fixed
+
+
+def check_settings(setup: Setup) -> None:
+    side, options = setup.side, setup.side.engine_options
+    if side.kernels and side.stack != "invariant":
+        raise UsageError(f"generation.kernels needs stack=invariant, not {side.stack}.")
+    fixed_environment(setup, on_cpu=side.environment.get(plugin.CPU) == "1")
+    fixed = FIXED | ({"distributed_executor_backend": None} if side.layout.ranks > 1 else {})
+    for key, value in options.items():
+        setting = f"generation.options.{key}"
+        if key in SET_ELSEWHERE and value is not None:
+            raise UsageError(f"{setting} would be ignored. Use {SET_ELSEWHERE[key]}.")
+        if value != fixed.get(key, value):
+            raise UsageError(f"{setting} would be ignored: certify has to set it. Remove it.")
+        if key.startswith(UNSUPPORTED) and value not in (None, False):
+            raise UsageError(f"{setting} is not supported with engine=vllm. Remove it.")
+        if key in ALTER_LOGITS and value:
+            raise UsageError(
+                f"{setting} changes what generation samples from, and no trainer follows it. "
+                "Remove it, here and in the job."
+            )
+    if (mode := options.get("logprobs_mode", LOGPROBS_MODES[0])) not in LOGPROBS_MODES:
+        raise UsageError(
+            f"generation.options.logprobs_mode={mode} returns no logprobs. "
+            f"Use {' or '.join(LOGPROBS_MODES)}."
+        )
+
+
+def check_names(options: Collection[str], known: Collection[str]) -> None:
+    for key in options:
+        if key not in known:
+            near = difflib.get_close_matches(key, known, n=1)
+            hint = f"Did you mean {near[0]}?" if near else "Use the names of vllm.EngineArgs."
+            raise UsageError(f"generation.options.{key} is no setting of vLLM. {hint}")
+
+
+def option_names() -> frozenset[str]:
+    return declared_fields("vllm.engine.arg_utils", "EngineArgs")
+
+
+def foresee_options(setup: Setup) -> None:
+    """What the harness and the plugin refuse once vLLM is imported."""
+    options = setup.side.engine_options
+    if options and (known := option_names()):
+        check_names(options, known)
+    if setup.side.stack != "invariant":
+        return
+    chosen = [key for key, it in UNDER_THE_PLUGIN.items() if options.get(key) not in (None, *it)]
+    compilation = options.get("compilation_config")
+    if isinstance(compilation, dict) and compilation.get("mode"):
+        chosen.append("compilation_config.mode")
+    if chosen:
+        raise UsageError(
+            f"generation.options.{chosen[0]} is not supported under stack=invariant, which brings "
+            "its own kernels. Leave it unset."
+        )
+
+
+def check_model(setup: Setup, architecture: Any) -> None:
+    _check_layout(setup, architecture)
+    side, is_hybrid = setup.side, hybrid.is_hybrid(architecture)
+    if side.stack == "invariant":
+        check_invariant(architecture)
+        if is_hybrid:
+            hybrid.check_tensor_parallel("generation.layout.tp", side.layout.tp, architecture)
+    elif is_hybrid:
+        raise UsageError(
+            f"{setup.model.name} is a hybrid, which engine=vllm does not load under "
+            f"stack={side.stack}. Use generation.stack=invariant."
+        )
+    elif expert_count(architecture) and setup.config.precision.router == "fp64":
+        raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
+
+
+def check_cpu(setup: Setup) -> None:
+    if setup.side.stack == "native":
+        raise UsageError(
+            "generation.stack=native is vLLM's batch-invariant mode, which needs a GPU. "
+            "On a CPU, use invariant or stock."
+        )
+    if setup.side.layout.ep > 1 and setup.side.stack != "invariant":
+        raise UsageError(
+            "vLLM's own experts have no expert parallelism on a CPU. Use "
+            "generation.layout.etp instead of ep, or generation.stack=invariant."
+        )
+
+
+def _check_layout(setup: Setup, architecture: Any) -> None:
+    layout, experts = setup.side.layout, expert_count(architecture)
+    if not experts and layout.ep * layout.etp > 1:
+        raise UsageError("The model has no experts. Leave generation.layout.ep and etp at 1.")
+    if experts and sorted((layout.ep, layout.etp)) != [1, layout.tp]:
+        size = max(layout.tp, layout.ep, layout.etp)
+        raise UsageError(
+            "vLLM spreads experts over its tensor-parallel ranks, but generation.layout has "
+            f"tp={layout.tp}, ep={layout.ep} and etp={layout.etp}. Set tp={size}, and either "
+            f"ep={size} or etp={size}."
+        )
+    if experts % layout.ep:
+        raise UsageError(
+            f"generation.layout.ep={layout.ep} does not divide the model's {experts} experts. "
+            "Use a divisor."
+        )
+    if (heads := architecture.num_attention_heads) % layout.tp:
+        raise UsageError(
+            f"generation.layout.tp={layout.tp} does not divide the model's {heads} heads. "
+            "Use a divisor."
+        )
+    if layout.pp > architecture.num_hidden_layers:
+        raise UsageError(
+            f"generation.layout.pp={layout.pp} is more than the model's "
+            f"{architecture.num_hidden_layers} layers. Use fewer stages."
+        )
