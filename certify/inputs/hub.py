@@ -1,17 +1,40 @@
 """Checkpoints from the Hugging Face hub. A complete cache is used without the network."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, model_info, snapshot_download
+from huggingface_hub import (
+    errors,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from certify.config.presets import presets
 from certify.config.wording import suggestion
 from certify.errors import UsageError
-from certify.inputs.checkpoint import CONFIG, INDEX, TOKENIZER_FILES, has_tokenizer, weight_files
+from certify.inputs.checkpoint import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TOKENIZER_FILES,
+    has_tokenizer,
+    weight_files,
+)
 
 TIMEOUT_SECONDS = 10
 
 _DESCRIPTION = [CONFIG, *TOKENIZER_FILES]
+
+
+def cached_folder(name: str) -> Path | None:
+    """The snapshot folder, if the cache has the model's config. This uses no network."""
+    try:
+        file = try_to_load_from_cache(name, CONFIG)
+    except errors.HFValidationError:
+        raise _unknown(name, "it is not a valid hub name") from None
+    return Path(file).parent if isinstance(file, str) else None
 
 
 def fetch_description(name: str) -> Path:
@@ -32,6 +55,19 @@ def fetch_weights(name: str, folder: Path) -> None:
     if not all(path.is_file() for path in weight_files(folder)):
         _download(name, [INDEX], "weights", folder.name)
         _download(name, [path.name for path in weight_files(folder)], "weights", folder.name)
+
+
+def knows_generation_config(name: str, folder: Path) -> bool:
+    """Whether the cache has that file, or a record that the model has none."""
+    return try_to_load_from_cache(name, GENERATION_CONFIG, revision=folder.name) is not None
+
+
+def fetch_generation_config(name: str, folder: Path) -> None:
+    """Add it to a snapshot folder, if the hub answers. Either answer is cached."""
+    if not knows_generation_config(name, folder):
+        with suppress(Exception):  # As in `_download`.
+            model_info(name, timeout=TIMEOUT_SECONDS)
+            hf_hub_download(name, GENERATION_CONFIG, revision=folder.name)
 
 
 def _download(name: str, files: list[str], what: str, revision: str | None = None) -> Path:

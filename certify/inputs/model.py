@@ -7,13 +7,14 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from certify.config.presets import presets
 from certify.config.schema import ModelChoice
 from certify.config.wording import shown, suggestion
 from certify.errors import UsageError
-from certify.inputs import checkpoint, hub
+from certify.inputs import checkpoint
 from certify.inputs.jsontext import read_object
 from certify.protocol import Model
 
@@ -38,14 +39,38 @@ def resolve_model(choice: ModelChoice) -> Model:
     if name in presets():
         return Model(name, _cut(copy.deepcopy(presets()[name]), choice), None, choice.seed)
     local = _local_folder(name)
-    folder = local or hub.fetch_description(name)
+    folder = local or _hub().fetch_description(name)
     config = _cut(_read_config(folder), choice)
     if choice.weights == "synthetic":
         return Model(name, config, folder, choice.seed)
     if local is None:
-        hub.fetch_weights(name, folder)
+        _hub().fetch_weights(name, folder)
     checkpoint.check_weights(folder)
     return Model(name, config, folder, None)
+
+
+def known_model(choice: ModelChoice) -> Model | None:
+    """The model as far as this machine has it, with no network. Its weights are not looked at."""
+    name = choice.name
+    if name in presets():
+        return resolve_model(choice)
+    if (folder := _local_folder(name) or _hub().cached_folder(name)) is None:
+        return None
+    seed = choice.seed if choice.weights == "synthetic" else None
+    return Model(name, _cut(_read_config(folder), choice), folder, seed)
+
+
+def is_from_hub(model: Model) -> bool:
+    return model.folder is not None and _local_folder(model.name) is None
+
+
+def knows_generation_config(model: Model, fetch: bool = False) -> bool:
+    """Whether the folder has that file, or the model is known to have none."""
+    if not is_from_hub(model):
+        return True
+    if fetch:
+        _hub().fetch_generation_config(model.name, model.folder)
+    return _hub().knows_generation_config(model.name, model.folder)
 
 
 def weights_digest(model: Model) -> str:
@@ -64,6 +89,13 @@ def tokenizer_digest(model: Model) -> str:
         return _digest({"byte_tokens": BYTE_TOKENS_VERSION})
     paths = [model.folder / name for name in checkpoint.TOKENIZER_FILES]
     return _digest({"files": _file_digests([path for path in paths if path.is_file()])})
+
+
+def _hub() -> ModuleType:
+    """The hub's client is slow to import, and a preset or a folder does without it."""
+    from certify.inputs import hub
+
+    return hub
 
 
 def _local_folder(name: str) -> Path | None:

@@ -6,10 +6,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
-from certify.config.schema import ModelChoice
+from certify.config.schema import Config, ModelChoice
 from certify.errors import UsageError
 from certify.inputs import hub
 from certify.inputs.model import resolve_model
+from certify.inputs.sampling import check_sampling
 
 NAME = "owner/model"
 COMMIT = "a" * 40
@@ -76,6 +77,19 @@ def test_a_refused_model_downloads_no_weights(snapshot, remote):
     with pytest.raises(UsageError, match="has 4 layers"):
         resolve_model(ModelChoice(name=NAME, layers=9))
     assert names(snapshot) == {"config.json", "tokenizer.json"}
+
+
+def test_a_run_adds_the_generation_config_to_an_older_cache(snapshot, remote, monkeypatch):
+    model = resolve_model(ModelChoice(name=NAME))
+    [note] = check_sampling(Config(), model)
+    assert "generation_config.json was not read" in note
+
+    def download(name, file, revision):
+        (snapshot.with_name(revision) / file).write_text('{"repetition_penalty": 1.1}')
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    with pytest.raises(UsageError, match=r"repetition_penalty=1\.1"):
+        check_sampling(Config(), model)
 
 
 RESPONSE = httpx.Response(401, request=httpx.Request("GET", "http://localhost"))
