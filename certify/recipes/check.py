@@ -11,9 +11,9 @@ from certify.config.schema import ROLES, Precision
 from certify.config.tree import read_file
 from certify.errors import UsageError
 from certify.recipes.draft import spelt
-from certify.recipes.refusals import refusals
+from certify.recipes.refusals import Refusals
 from certify.recipes.rules import apply_rules
-from certify.views.page import Page, Row, Section
+from certify.views.page import Page, Row, Section, Tone
 
 # Each kind's name in the document, and its title on the page.
 KINDS: dict[Kind, tuple[str, str]] = {
@@ -30,7 +30,9 @@ class Check:
     def __init__(self, resolved: Resolved) -> None:
         self.resolved = resolved
         _require_content(resolved)
-        findings = [*resolved.findings, *apply_rules(resolved), *refusals(resolved)]
+        refusals = Refusals(resolved)
+        self.model_seen = refusals.model_seen
+        findings = [*resolved.findings, *apply_rules(resolved), *refusals.findings]
         self.findings = {kind: [it for it in findings if it.kind == kind] for kind in KINDS}
         self.passed = all(finding.kind == "caution" for finding in findings)
         self.sides = {role: _side(resolved, role) for role in ROLES}
@@ -40,6 +42,7 @@ class Check:
         tables = {str(role): side for role, side in self.sides.items()} | {"shared": self.shared}
         return {
             "passed": self.passed,
+            "model_seen": self.model_seen,
             "files": self.resolved.files,
             **{name: list(map(_flat, self.findings[kind])) for kind, (name, _) in KINDS.items()},
             **{name: {k: asdict(v) for k, v in table.items()} for name, table in tables.items()},
@@ -63,9 +66,12 @@ class Check:
             sections.append(
                 Section(title, [r for it in self.findings[kind] for r in self._rows(it)])
             )
+        unseen = "" if self.model_seen else " (MODEL NOT SEEN)"
         if self.passed:
-            return Page("NO KNOWN OBSTACLE", "good", sections, note=PROOF)
-        return Page("NOT BITWISE" if self.findings["reason"] else "NEEDS CHANGES", "bad", sections)
+            tone: Tone = "good" if self.model_seen else "warning"
+            return Page(f"NO KNOWN OBSTACLE{unseen}", tone, sections, note=PROOF)
+        headline = "NOT BITWISE" if self.findings["reason"] else "NEEDS CHANGES"
+        return Page(headline + unseen, "bad", sections)
 
     def _side_by_side(self) -> Iterator[Row]:
         names = dict.fromkeys(name for side in self.sides.values() for name in side)

@@ -2,12 +2,16 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from certify.config.presets import presets
-from certify.config.schema import ROLES, Config
+from certify.config.schema import ROLES, Config, ModelChoice
+from certify.errors import UsageError
 from certify.inputs.jsontext import read_object
+from certify.inputs.model import known_model
 
+COUNTS = ("num_experts_per_tok", "num_experts", "num_local_experts")
 SPARSE_NAME = re.compile(r"moe|mixtral|gpt-oss|b-?a[0-9.]+[bm]\b", re.IGNORECASE)
 
 
@@ -17,15 +21,23 @@ def described(name: str) -> dict | None:
     return presets().get(name) or (read_object(path) if os.path.isfile(path) else None)
 
 
+def _seen(name: str) -> dict | None:
+    """The same, or what the hub's cache has."""
+    with suppress(UsageError):  # That is reported as a refusal.
+        if model := known_model(ModelChoice(name=name)):
+            return model.config
+    return None
+
+
 def has_experts(config: Config) -> bool:
-    """A hub model is judged by its name and its layouts."""
-    if (description := described(config.model.name)) is not None:
-        return bool(description.get("num_experts_per_tok"))
+    """A model that this machine lacks is judged by its name and its layouts."""
+    if (description := _seen(config.model.name)) is not None:
+        return any(map(description.get, COUNTS))
     spread = any(config.side(role).layout.ep > 1 for role in ROLES)
     return spread or bool(SPARSE_NAME.search(config.model.name))
 
 
 def is_nemotron(config: Config) -> bool:
     """Its experts use squared ReLU, and its other layers are mostly Mamba."""
-    kind = (described(config.model.name) or {}).get("model_type", config.model.name)
+    kind = (_seen(config.model.name) or {}).get("model_type", config.model.name)
     return "nemotron" in str(kind).lower()

@@ -139,6 +139,11 @@ MODEL_SIDE = (
 def megatron_training(draft: Draft, section: Section) -> None:
     draft.put("training.engine", replace(section.take("enabled"), value="megatron"))
     _force(section, section, ZERO_MODEL)
+    if (zero := section.flag("zero_train_gen_mismatch")).value:
+        problem = "Only pull request 3208 reads this key. NeMo RL's main branch ignores it."
+        fix = "Run the job on that pull request: on main, its kernels stay stock."
+        draft.add("caution", zero, problem, fix, sources.ZERO_KL)
+        draft.notes.append("zero_train_gen_mismatch acts as in pull request 3208; main ignores it")
     _model(draft, "training", section)
     if (context := section.take("context_parallel_size", 1)).value != 1:
         draft.unsupported(context, "context parallelism", 1)
@@ -258,7 +263,9 @@ def _engine(draft: Draft, section: Section) -> None:
     options, graphs = section.given(ENGINE), section.given(GRAPHS)
     eager = section.take("cuda_graph_impl").value == "none"
     draft.options("generation", options if eager else options | graphs)
-    draft.settings["generation.logprobs_mode"] = section.take("logprobs_mode", "raw_logprobs")
+    # NeMo RL asks for processed logprobs, though Megatron's own default is raw.
+    mode = section.take("logprobs_mode", "processed_logprobs")
+    draft.settings["generation.logprobs_mode"] = mode
     draft.stand_in(SIZED, section.given(["buffer_size_gb", "max_model_len"]))
     draft.require_off(section.take("num_speculative_tokens"), "speculative decoding")
     if (state := section.take("mamba_inference_ssm_states_dtype")).value is not None:

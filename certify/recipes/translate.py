@@ -19,6 +19,7 @@ from certify.config.tree import (
 )
 from certify.config.yamltree import Key
 from certify.recipes import sources
+from certify.recipes.asynchrony import asynchronous
 from certify.recipes.draft import OUR_KERNELS, Draft, spelt
 from certify.recipes.experts import described, has_experts
 from certify.recipes.inheritance import Family
@@ -53,7 +54,9 @@ def translate(family: Family, overrides: Sequence[str]) -> Resolved:
     def build() -> Config:
         return build_config(merge(draft.tree, asked), draft.places | asked_places)
 
-    _complete_layouts(draft, build())
+    config = build()
+    _complete_layouts(draft, config)
+    _megatron_logprobs(draft, config)
     config = build()
     settings = settings_of(config, draft.places | asked_places)
     settings |= {name: it for name, it in draft.settings.items() if not draft.overridden(name)}
@@ -94,11 +97,11 @@ def _our_keys(recipe: Recipe, overrides: Sequence[str]) -> tuple[Tree, Places]:
 
 def _beyond_the_policy(draft: Draft, recipe: Recipe) -> None:
     draft.settings |= {
-        "asynchronous": recipe.section("grpo.async_grpo").flag("enabled"),
+        "asynchronous": asynchronous(recipe),
         "force_on_policy_ratio": recipe.section("loss_fn").flag("force_on_policy_ratio"),
     }
     if draft.settings["asynchronous"].value:
-        draft.notes.append("both sides have the same weights, though async_grpo lets them differ")
+        draft.notes.append("both sides have the same weights, though the recipe lets them differ")
     checkpoint = recipe.section("checkpointing").unread().get("pretrained_checkpoint")
     if checkpoint and checkpoint.value:
         draft.unsupported(checkpoint, "a Megatron checkpoint, only a Hugging Face one")
@@ -149,6 +152,14 @@ def _complete_layouts(draft: Draft, config: Config) -> None:
         if config.placement == "colocated" and layout.ranks != ranks:
             size = ranks // (layout.tp * layout.pp)
             draft.put(f"{role}.layout.dp", Setting(size, f"{role}.layout.dp", "colocation"))
+
+
+def _megatron_logprobs(draft: Draft, config: Config) -> None:
+    """Where the two kinds differ, Megatron's own sampler returns the one that the job reads."""
+    side, mode = config.generation, draft.settings.get("generation.logprobs_mode")
+    own = side.engine == "megatron" and side.stack != "invariant"
+    if mode and own and config.sampling.processes:
+        draft.put("generation.options.logprobs_mode", mode)
 
 
 def _notes(draft: Draft, recipe: Recipe, config: Config) -> Iterator[str]:

@@ -49,7 +49,11 @@ def vllm_generation(draft: Draft, section: Section, arguments: Section) -> None:
         draft.settings["generation.fp8"] = replace(precision, value=kind)
     else:
         draft.settings["generation.dtype"] = precision
-    draft.settings["generation.logprobs_mode"] = section.take("logprobs_mode", "processed_logprobs")
+    # Without the key, NeMo RL passes none, and vLLM's default applies.
+    mode = section.take("logprobs_mode", "raw_logprobs")
+    draft.settings["generation.logprobs_mode"] = arguments.given(["logprobs_mode"]).get(
+        "logprobs_mode", mode
+    )
     if (state := arguments.take("mamba_ssm_cache_dtype")).value is not None:
         draft.settings["generation.mamba_state"] = state
 

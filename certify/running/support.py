@@ -11,8 +11,8 @@ from certify.protocol import Capabilities
 from certify.scenarios.suites import SUITES
 
 
-def check_config(config: Config) -> None:
-    """What can be refused without asking an engine."""
+def check_config(config: Config, probe: bool = True) -> None:
+    """What can be refused without asking an engine. Only `probe` starts a side's interpreter."""
     _require("suite", config.suite, list(SUITES), "this release")
     precision = config.precision
     if precision.recipe is None and (precision.first_layers_bf16 or precision.last_layers_bf16):
@@ -25,7 +25,7 @@ def check_config(config: Config) -> None:
     for role in ROLES:
         _check_layout(role, config.side(role).layout)
         if python := config.side(role).python:
-            _check_interpreter(f"{role}.python={python}", python)
+            _check_interpreter(f"{role}.python={python}", python, probe)
 
 
 def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
@@ -49,6 +49,25 @@ def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
         _require("sampling.top_p", config.sampling.top_p, [1.0], by)
     if not can.updates:
         _require("steps", config.steps, [0], engine)
+
+
+def check_prompt(
+    config: Config, number: int, tokens: Sequence[int], vocabulary: int, context: int
+) -> None:
+    new = config.sampling.max_new_tokens
+    where = f"Prompt {number} of {config.prompts or 'the built-in prompts'}"
+    if not tokens:
+        raise UsageError(f"{where} has no tokens. Remove it.")
+    if max(tokens) >= vocabulary:
+        raise UsageError(
+            f"{where} holds the token id {max(tokens)}, but the model's vocabulary ends at "
+            f"{vocabulary - 1}. Use ids from this model's tokenizer."
+        )
+    if len(tokens) + new > context:
+        raise UsageError(
+            f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
+            f"outgrows the model's context of {context}. Shorten either."
+        )
 
 
 def _check_layout(role: Role, layout: Layout) -> None:
@@ -88,9 +107,9 @@ def _require(key: str, value: object, valid: Sequence[object], by: str) -> None:
         raise UsageError(f"{key}={spell(value)} is not supported by {by}. Use {choices}.")
 
 
-def _check_interpreter(setting: str, python: str) -> None:
+def _check_interpreter(setting: str, python: str, probe: bool) -> None:
     if shutil.which(python) is None:
         raise UsageError(f"{setting} is not an executable file. Name a Python interpreter.")
-    probe = subprocess.run([python, "-Pc", "import certify.running.serve"], capture_output=True)
-    if probe.returncode:
+    command = [python, "-Pc", "import certify.running.serve"]
+    if probe and subprocess.run(command, capture_output=True).returncode:
         raise UsageError(f"{setting} cannot import certify. Install certify there as well.")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from certify.config.presets import presets
 from tests.certify.samples import certify
 
 BASE = Path(__file__).with_name("base.yaml")
@@ -21,6 +22,14 @@ def child(folder, text="", name="recipe.yaml", parent=BASE):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"defaults: {parent}\n{text}")
     return path
+
+
+def model_folder(folder, preset="tiny-dense", generation_config=None, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(presets()[preset] | changes))
+    if generation_config is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    return [f"model.name={folder}", "model.weights=synthetic"]
 
 
 def check(capsys, recipe, *overrides):

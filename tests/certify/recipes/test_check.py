@@ -164,11 +164,12 @@ def test_the_page_has_both_sides_and_their_files_and_no_escape_codes(tmp_path, c
     assert "\x1b" not in out
 
 
-def test_it_needs_no_torch_and_no_hub():
+def test_it_needs_no_torch_no_engine_and_no_network():
     script = (
-        "import sys; from certify.cli import execute; "
+        "import socket, sys; from certify.cli import execute; socket.socket.connect = sys.exit; "
         f"assert execute(['check', {str(BASE)!r}]) == 1; "
-        "assert not {'torch', 'transformers', 'huggingface_hub'} & set(sys.modules)"
+        f"assert execute(['check', {str(BASE)!r}, {ON_VLLM!r}, 'model.name=tiny-moe']) == 1; "
+        "assert not {'torch', 'transformers', 'megatron.core', 'vllm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
