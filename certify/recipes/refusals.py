@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -79,11 +78,11 @@ class Refusals:
     def _prompts(self) -> None:
         prompts = load_prompts(self.config.prompts)
         described = self.model.config if self.model else {}
-        sizes = [described.get(key) for key in ("vocab_size", "max_position_embeddings")]
-        if all(isinstance(size, int) for size in sizes):
+        vocabulary, context = map(described.get, ("vocab_size", "max_position_embeddings"))
+        if isinstance(vocabulary, int) and isinstance(context, int):
             for number, prompt in enumerate(prompts, 1):
                 if ids := [token for token in prompt if isinstance(token, int)]:
-                    check_prompt(self.config, number, ids, *sizes)
+                    check_prompt(self.config, number, ids, vocabulary, context)
 
     def _precision_file(self) -> None:
         if (file := self.config.precision.recipe) is not None:
@@ -99,7 +98,7 @@ class Refusals:
             setting = Setting(it.value, it.name, str(it.file))
             if it.file is None:
                 given = f"generation.options.{sampling.OVERRIDE}"
-                setting = settings.get(f"{given}.{it.name}") or replace(setting, key=given)
+                setting = settings.get(given) or settings[f"{given}.{it.name}"]
             words = sampling.problem(config, it), sampling.fix(config, it, options)
             kind: Kind = "caution" if it.harmless else "reason"
             self.findings.append(Finding(kind, setting, *words, sources.GENERATION_CONFIG))
