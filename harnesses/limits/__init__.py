@@ -11,6 +11,7 @@ from types import ModuleType
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits import megatron, transformers, vllm
 from harnesses.limits.outline import outline
+from harnesses.limits.replacements import check_replacements
 from harnesses.models.architecture import check_family
 
 
@@ -27,11 +28,15 @@ class Limits:
     def checks(self) -> dict[str, Callable[[Setup], None]]:
         """By what each depends on, beside the config."""
         return {
-            "settings": self.engine.check_settings,
+            "settings": self._check_settings,
             "installed": self._check_installed,
             "model": self._check_model,
             "cpu": self.engine.check_cpu,
         }
+
+    def _check_settings(self, setup: Setup) -> None:
+        check_replacements(setup)
+        self.engine.check_settings(setup)
 
     def _check_installed(self, setup: Setup) -> None:
         self.engine.check_installed(setup)

@@ -96,6 +96,8 @@ def check_installed(setup: Setup) -> None:
     check_version("certify", CURRENT, OLDER)
     if setup.side.stack == "invariant":
         check_version("the invariant stack", CURRENT)
+    if setup.config.device == "cpu":
+        check_version("the CPU platform", CURRENT)
 
 
 def fixed_environment(setup: Setup, on_cpu: bool) -> dict[str, str]:
@@ -182,6 +184,11 @@ def check_model(setup: Setup, architecture: Any) -> None:
         check_invariant(architecture)
         if is_hybrid:
             hybrid.check_tensor_parallel("generation.layout.tp", side.layout.tp, architecture)
+        if is_hybrid and side.options.get("enable_prefix_caching"):
+            raise UsageError(
+                "The invariant stack for vLLM does not cover cached Mamba prefixes. Set "
+                "generation.options.enable_prefix_caching=false."
+            )
     elif is_hybrid:
         raise UsageError(
             f"{setup.model.name} is a hybrid, which engine=vllm does not load under "

@@ -44,6 +44,7 @@ def install(tmp_path, monkeypatch):
         ("training.engine=vllm", "can only be used for generation"),
         ("training.layout.tp=2", "training.layout.tp=2 is not supported"),
         ("training.python=no-such-python", "not an executable file"),
+        ("training.kernels.lineer=a:b", "Did you mean linear"),
         ("router_replay=true", "has no experts"),
         ("model.layers=9", "has 4 layers"),
         ("model.name=./absent", "does not exist"),
