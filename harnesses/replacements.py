@@ -1,6 +1,5 @@
 """Load the kernels that a config names, and say which source they came from."""
 
-import difflib
 import hashlib
 import pkgutil
 import sys
@@ -12,6 +11,7 @@ import torch
 from certify.protocol import Setup, UsageError
 from harnesses.kernels import stack
 from harnesses.kernels.cpu import library
+from harnesses.limits.replacements import check_replacements
 
 
 def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
@@ -20,15 +20,10 @@ def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
             library.load()
         except library.BuildError as error:
             raise UsageError(str(error)) from None
+    check_replacements(setup)
     replacements = {}
     for operator, target in setup.side.kernels.items():
         key = f"{setup.role}.kernels.{operator}"
-        if operator not in stack.OPERATORS:
-            near = difflib.get_close_matches(operator, stack.OPERATORS, n=1)
-            hint = f"Did you mean {near[0]}? " if near else ""
-            raise UsageError(f"{key} is no operator. {hint}Use {', '.join(stack.OPERATORS)}.")
-        if ":" not in target:
-            raise UsageError(f"{key}={target} names no function. Write package.module:function.")
         try:
             replacements[operator] = pkgutil.resolve_name(target)
         except Exception as error:  # Importing runs the user's code, which may raise anything.

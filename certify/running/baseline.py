@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from certify.comparison.accuracy import assess, assess_operators
 from certify.config.schema import Config, Role
-from certify.errors import UsageError
 from certify.protocol import Capabilities, Completion, Prompt, Shown
 from certify.report.schema import Accuracy, OperatorAccuracy
 from certify.running.side import Side
+from certify.running.support import check_prompt
 from certify.scenarios.accuracy import PASSAGE, accuracy_job, operator_job
 from certify.scenarios.scenario import Workload
 
@@ -24,21 +24,8 @@ def tokenise(
 ) -> Workload:
     vocabulary, context, experts = reference.ask("limits")
     encoded = [tuple(tokens) for tokens in reference.ask("encode_prompts", prompts)]
-    new = config.sampling.max_new_tokens
     for number, tokens in enumerate(encoded, 1):
-        where = f"Prompt {number} of {config.prompts or 'the built-in prompts'}"
-        if not tokens:
-            raise UsageError(f"{where} has no tokens. Remove it.")
-        if max(tokens) >= vocabulary:
-            raise UsageError(
-                f"{where} holds the token id {max(tokens)}, but the model's vocabulary ends at "
-                f"{vocabulary - 1}. Use ids from this model's tokenizer."
-            )
-        if len(tokens) + new > context:
-            raise UsageError(
-                f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
-                f"outgrows the model's context of {context}. Shorten either."
-            )
+        check_prompt(config, number, tokens, vocabulary, context)
     workload = Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
     special = reference.ask("special_tokens")
     return replace(workload, special=special, own_prompts=config.prompts is not None)

@@ -13,6 +13,7 @@ from certify.config.schema import ROLES, Role
 from certify.errors import Inconclusive, UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
+from certify.inputs.sampling import check_sampling
 from certify.precision.audit import audit
 from certify.report.divergence import Divergence
 from certify.report.provenance import input_digests
@@ -82,6 +83,7 @@ class Pipeline:
         prompts = load_prompts(config.prompts)
         findings.digests |= input_digests(config, prompts)
         sides.start(reference=True)
+        findings.substitutions += check_sampling(config, sides.model)
         if config.bench.enabled:
             check_workload(config, sides.model)
         findings.digests["weights"] = weights_digest(sides.model)

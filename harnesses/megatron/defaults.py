@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from certify.protocol import Setup
+from harnesses.limits.megatron import PAD_EXPERTS
 from harnesses.megatron import fp8
 from harnesses.megatron.compat import layers
 from harnesses.models import hybrid
 from harnesses.models.architecture import head_size
 
 MAX_REQUESTS = 512
-PAD_EXPERTS = "moe_pad_experts_for_cuda_graph_inference"
 
 
 def default_sections(

@@ -1,4 +1,4 @@
-"""Megatron's process groups for a layout, and whether the layout divides the model."""
+"""Megatron's process groups for a layout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,48 +10,8 @@ from megatron.core import parallel_state
 from megatron.core.inference.shards import build_inference_pg_collection
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from certify.protocol import Setup, UsageError
+from certify.protocol import Setup
 from harnesses.distributed import PATIENCE
-from harnesses.models.architecture import expert_count
-
-
-def check_layout(setup: Setup, architecture: Any) -> None:
-    layout, key = setup.side.layout, f"{setup.role}.layout"
-    heads, kv_heads = architecture.num_attention_heads, architecture.num_key_value_heads
-    experts, width = expert_count(architecture), architecture.intermediate_size
-    if not experts and layout.ep * layout.etp > 1:
-        raise UsageError(f"{setup.model.name} has no experts. Set {key}.ep and {key}.etp to 1.")
-    if layout.sequence_parallel and layout.tp == 1:
-        raise UsageError(f"{key}.sequence_parallel needs {key}.tp above 1.")
-
-    def fits_heads(tp: int) -> bool:
-        return heads % tp == width % tp == 0 and 0 in (kv_heads % tp, tp % kv_heads)
-
-    rules: list[tuple[str, str, Callable[[int], bool]]] = [
-        ("tp", f"{heads} heads, {kv_heads} key heads and MLP width of {width}", fits_heads)
-    ]
-    sizes = {"ep": (experts, "experts")}
-    if experts:
-        sizes["etp"] = architecture.moe_intermediate_size, "channels in each expert"
-    if not any("pipeline" in option for option in setup.side.engine_options):
-        sizes["pp"] = architecture.num_hidden_layers, "layers"
-    rules += [(name, f"{n} {what}", partial(_divides, n)) for name, (n, what) in sizes.items()]
-    for name, what, fits in rules:
-        if not fits(size := getattr(layout, name)):
-            valid = [str(other) for other in range(1, 65) if fits(other)]
-            raise UsageError(
-                f"{key}.{name}={size} does not divide the model's {what}. Use {', '.join(valid)}."
-            )
-    ranks = setup.rank.count
-    if ranks % (layout.tp * layout.pp) or ranks % (layout.ep * layout.etp * layout.pp):
-        raise UsageError(
-            f"{key} does not divide its {ranks} ranks. Use a number of ranks that is a multiple "
-            "of both tp × pp and ep × etp × pp."
-        )
-
-
-def _divides(whole: int, part: int) -> bool:
-    return whole % part == 0
 
 
 def make_groups(setup: Setup) -> Any:

@@ -13,7 +13,6 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from certify.protocol import (
-    Capabilities,
     Completion,
     Feature,
     Job,
@@ -26,14 +25,15 @@ from certify.protocol import (
 )
 from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
+from harnesses.limits import megatron as limits
 from harnesses.megatron import fp8, sampling
 from harnesses.megatron.attention import use_attention
 from harnesses.megatron.building import build_network
 from harnesses.megatron.compat import devices, engine, layers
 from harnesses.megatron.compat.fp8 import convert_for_inference
 from harnesses.megatron.generation import Generation
-from harnesses.megatron.groups import check_layout, make_groups
-from harnesses.megatron.hybrid import state_config
+from harnesses.megatron.groups import make_groups
+from harnesses.megatron.hybrid import check_own_kernels, state_config
 from harnesses.megatron.invariant import install
 from harnesses.megatron.passes import Passes
 from harnesses.megatron.placement import colocate
@@ -42,7 +42,6 @@ from harnesses.megatron.routing import Routers
 from harnesses.megatron.scope import unlike_a_job
 from harnesses.megatron.scoring import Scoring
 from harnesses.megatron.settings import resolve
-from harnesses.megatron.shape import check_model
 from harnesses.megatron.timing import time_generation, time_training
 from harnesses.megatron.training import Trainer
 from harnesses.megatron.weights import placements
@@ -64,20 +63,14 @@ class MegatronHarness(TorchHarness):
         "causal-conv1d",
     )
     quantises = True
-    capabilities = Capabilities(
-        stacks=("invariant", "native", "stock"),
-        placements=("dedicated", "colocated"),
-        parallelism=("tp", "pp", "ep", "etp", "dp", "sequence_parallel"),
-        recipes=True,
-        router_replay=True,
-        updates=True,
-        timing=True,
-    )
+    capabilities = limits.CAPABILITIES
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         super().__init__(setup, progress)
-        check_model(setup, self.architecture, self.device)
-        check_layout(setup, self.architecture)
+        limits.check_settings(setup)
+        limits.check_model(setup, self.architecture)
+        if is_hybrid(self.architecture) and not self.invariant:
+            check_own_kernels(setup, self.architecture, self.device)
         self.chosen = resolve(setup, self.architecture, self.device)
         self._sharing, self._model_settings = colocate(setup, self.architecture, self.device)
         self.settings = self.chosen.as_json() | fp8.model_settings(setup)
@@ -90,7 +83,7 @@ class MegatronHarness(TorchHarness):
             most_requests=self.settings.get("max_requests"),
             most_rows=self.settings.get("max_tokens"),
             most_tokens=self.settings.get("max_sequence_length"),
-            top_k_with_top_p=self.invariant or setup.role == "training",
+            top_k_with_top_p=limits.capabilities(setup).top_k_with_top_p,
         )
         self._engine: Any = None
         if setup.side.stack == "stock" and not (layers.HAVE_TE and self.device.type == "cuda"):

@@ -1,7 +1,6 @@
 """Nemotron-H in Megatron's `HybridModel`: its settings, its layers, and its Mamba forward pass."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -25,29 +24,10 @@ from harnesses.megatron.attention import packed_offsets
 from harnesses.megatron.compat import mamba
 from harnesses.megatron.compat.layers import announce_use, torch_norm
 from harnesses.models import hybrid
-from harnesses.models.architecture import check_invariant, expert_count
-
-# Options under which Megatron would need its own Mamba kernels, and the value that we cover.
-INVARIANT_OPTIONS = {"prefix_caching_mamba_gb": None, "mamba_replay_ssm": False}
+from harnesses.models.architecture import expert_count
 
 
-def check_hybrid(setup: Setup, architecture: Any, device: torch.device) -> None:
-    role, side = setup.role, setup.side
-    hybrid.check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, architecture)
-    if role == "generation":
-        _check_stages(side, architecture.hybrid_override_pattern)
-    covered: dict[str, Any] = {"mamba_inference_state_config": None}
-    if side.stack == "invariant":
-        check_invariant(architecture)
-        covered |= INVARIANT_OPTIONS
-    else:
-        _check_own_kernels(setup, architecture, device)
-    for key, value in covered.items():
-        if side.engine_options.get(key, value) != value:
-            raise UsageError(f"{role}.options.{key} is not supported with a hybrid. Remove it.")
-
-
-def _check_own_kernels(setup: Setup, architecture: Any, device: torch.device) -> None:
+def check_own_kernels(setup: Setup, architecture: Any, device: torch.device) -> None:
     role, stack = setup.role, setup.side.stack
     gaps = hybrid.gaps(architecture) | {
         "an epsilon other than 1e-5": architecture.layer_norm_epsilon != mamba.NORM_EPSILON,
@@ -69,20 +49,6 @@ def _check_own_kernels(setup: Setup, architecture: Any, device: torch.device) ->
             f"Megatron's own hybrid stack has no local layers. Remove {role}.options."
             "transformer_impl."
         )
-
-
-def _check_stages(side: Any, pattern: str) -> None:
-    """The dynamic engine refuses a pipeline stage that has Mamba layers but no attention."""
-    ends = (f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
-    first, last = ([it] if isinstance(it := side.options.get(key), int) else [] for key in ends)
-    others = max(1, side.layout.pp - len(first + last))
-    sizes = first + [(len(pattern) - sum(first + last)) // others] * others + last
-    for start, stop in pairwise(accumulate(sizes, initial=0)):
-        if hybrid.MAMBA in (stage := pattern[start:stop]) and hybrid.ATTENTION not in stage:
-            raise UsageError(
-                f"generation.layout.pp={side.layout.pp} leaves a stage with the layers {stage}, "
-                "and Megatron cannot generate without attention in it. Use fewer stages."
-            )
 
 
 def arithmetic_settings(architecture: Any) -> dict[str, Any]:

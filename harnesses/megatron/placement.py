@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from certify.protocol import Setup
-from harnesses.megatron.defaults import PAD_EXPERTS
-from harnesses.megatron.settings import GRAPH_SETTINGS, Settings, resolve
+from harnesses.limits.megatron import GRAPH_SETTINGS, PAD_EXPERTS
+from harnesses.megatron.settings import Settings, resolve
 from harnesses.precision.side import sides_agree
 
 

@@ -1,6 +1,5 @@
 """From a side's config to Megatron's own: the model's shape, our defaults, then `options`."""
 
-import difflib
 from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any, get_args
@@ -14,9 +13,10 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.tuning import set_deterministic_mode
 
 from certify.protocol import Setup, UsageError
+from harnesses.limits.megatron import PAD_EXPERTS, check_names
 from harnesses.megatron import fp8
 from harnesses.megatron.compat import layers
-from harnesses.megatron.defaults import PAD_EXPERTS, default_sections
+from harnesses.megatron.defaults import default_sections
 from harnesses.megatron.shape import fixed_settings
 
 SECTIONS = {
@@ -26,34 +26,6 @@ SECTIONS = {
         "ddp": DistributedDataParallelConfig,
         "optimizer": OptimizerConfig,
     },
-}
-GRAPH_SETTINGS = (
-    "cuda_graph_impl",
-    "cuda_graph_warmup_steps",
-    "inference_cuda_graph_scope",
-    "inference_rng_tracker",
-)
-# The other settings of a model choose kernels, and the invariant stack replaces those.
-INVARIANT_SETTINGS = (
-    *GRAPH_SETTINGS,
-    PAD_EXPERTS,
-    "moe_grouped_gemm",
-    "num_layers_in_first_pipeline_stage",
-    "num_layers_in_last_pipeline_stage",
-    "recompute_granularity",
-    "recompute_method",
-    "recompute_num_layers",
-    "transformer_impl",
-)
-UNSUPPORTED = {
-    "context_parallel_size": "Context parallelism is not supported",
-    "virtual_pipeline_model_parallel_size": "Interleaved pipelines are not supported",
-    "num_speculative_tokens": "Speculative decoding is not supported",
-    "disaggregation_role": "Disaggregated serving is not supported",
-    "disaggregation_shards": "Disaggregated serving is not supported",
-    "start_suspended": "certify never suspends the engine",
-    "sampling_backend": "certify samples by itself, with keyed noise",
-    "lr": "The learning rate is grpo.learning_rate",
 }
 
 
@@ -132,17 +104,14 @@ def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
     fixed = fixed_settings(setup, architecture, device) | fp8.model_settings(setup)
     sections = default_sections(setup, architecture, fixed, device)
     names = {name: {it.name for it in fields(kind)} for name, kind in SECTIONS[role].items()}
-    for key, value in setup.side.engine_options.items():
-        owners = [name for name in names if key in names[name]]
-        _check_option(setup, key, owners, fixed, set().union(*names.values()))
-        for owner in owners:
-            sections[owner][key] = value
+    check_names(setup, names, fixed)
+    for name, known in names.items():
+        sections[name] |= {key: it for key, it in setup.side.engine_options.items() if key in known}
     settings = Settings(fixed, sections)
     if settings.graphs:
         _check_graphs(setup, settings, device)
     fp8.check_settings(setup, settings.as_json())
     _check_libraries(setup, settings, device)
-    _check_sequence_parallel(setup, settings)
     if settings.model.get("batch_invariant_mode") and fixed.get("is_hybrid_model"):
         set_deterministic_mode(True)  # Megatron's error asks for a variable that it does not read.
     try:
@@ -180,44 +149,6 @@ def _check_graphs(setup: Setup, settings: Settings, device: torch.device) -> Non
         )
 
 
-def _check_sequence_parallel(setup: Setup, settings: Settings) -> None:
-    """Megatron asserts these only as it builds or runs the model."""
-    role, side = setup.role, setup.side
-    if side.layout.tp == 1 or side.layout.sequence_parallel or side.stack == "invariant":
-        return
-    optimised = settings.model["transformer_impl"] == "inference_optimized"
-    if optimised or (role == "training" and "num_moe_experts" in settings.fixed):
-        what = "inference_optimized layers" if optimised else "experts in training"
-        raise UsageError(
-            f"Megatron's {what} need sequence parallelism at {role}.layout.tp={side.layout.tp}. "
-            f"Set {role}.layout.sequence_parallel=true."
-        )
-
-
-def _check_option(
-    setup: Setup, key: str, owners: list[str], fixed: dict[str, Any], known: set[str]
-) -> None:
-    where = f"{setup.role}.options.{key}"
-    if key in UNSUPPORTED:
-        raise UsageError(f"{UNSUPPORTED[key]}. Remove {where}.")
-    if key == "logprobs_mode" and setup.side.stack == "invariant":
-        raise UsageError(f"Under stack=invariant, logprobs come from our kernel. Remove {where}.")
-    if key in fixed or key == "batch_invariant_mode":
-        raise UsageError(f"{where} follows from model, layout, precision and stack. Set those.")
-    if not owners:
-        near = difflib.get_close_matches(key, known, n=1)
-        kinds = " or ".join(kind.__name__ for kind in SECTIONS[setup.role].values())
-        hint = f"Did you mean {near[0]}?" if near else "Remove it."
-        raise UsageError(f"{where} is no setting of Megatron's {kinds}. {hint}")
-    if owners == ["model"] and setup.side.stack == "invariant" and key not in INVARIANT_SETTINGS:
-        raise UsageError(
-            f"{where} would be ignored under stack=invariant, which has its own kernels. Remove "
-            "it, or use stack=native or stock."
-        )
-    if key == "recompute_granularity" and setup.config.router_replay:
-        raise UsageError(f"router_replay does not reach recomputed layers. Remove {where}.")
-
-
 def _check_libraries(setup: Setup, settings: Settings, device: torch.device) -> None:
     role, side = setup.role, setup.side
     layer_kind = settings.model["transformer_impl"]
@@ -227,14 +158,7 @@ def _check_libraries(setup: Setup, settings: Settings, device: torch.device) -> 
             f"Engine and a GPU. Install transformer-engine there, or use {role}.stack=invariant."
         )
     if side.stack == "invariant":
-        if layer_kind == "inference_optimized":
-            raise UsageError(f"{role}.options.transformer_impl={layer_kind} needs stack=native.")
         return
-    if others := sorted(set(side.kernels) - {"attention"}):
-        raise UsageError(
-            f"{role}.kernels.{others[0]} needs {role}.stack=invariant. Under {side.stack}, only "
-            "attention can be replaced."
-        )
     oldest = 3 if side.stack == "native" else 2 if role == "generation" else 0
     found = max(layers.FLASH_VERSIONS, default=0) if device.type == "cuda" else 0
     if found < oldest and not side.kernels:

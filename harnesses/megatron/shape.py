@@ -4,51 +4,11 @@ from typing import Any
 
 import torch
 
-from certify.protocol import Setup, UsageError
+from certify.protocol import Setup
 from harnesses import platform
-from harnesses.megatron.hybrid import check_hybrid, shape_settings
-from harnesses.models.architecture import check_invariant, head_size
-from harnesses.models.hybrid import MODEL_TYPE, is_hybrid
-
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", MODEL_TYPE)
-# Megatron's Llama 3 scaling has these built in.
-LLAMA3_ROPE = {
-    "low_freq_factor": 1,
-    "high_freq_factor": 4,
-    "original_max_position_embeddings": 8192,
-}
-
-
-def check_model(setup: Setup, architecture: Any, device: torch.device) -> None:
-    if is_hybrid(architecture):
-        check_hybrid(setup, architecture, device)
-        return
-    kind, rope = architecture.model_type, architecture.rope_parameters
-    if kind not in MODEL_TYPES:
-        raise UsageError(
-            f"{setup.model.name} has model_type {kind!r}, which engine=megatron does not load. "
-            f"Use one of {', '.join(MODEL_TYPES)}, or {setup.role}.engine=transformers."
-        )
-    invariant = setup.side.stack == "invariant"
-    llama3 = rope["rope_type"] == "llama3" and LLAMA3_ROPE.items() <= rope.items()
-    gaps = {
-        "attention_bias": getattr(architecture, "attention_bias", False),
-        "mlp_bias": getattr(architecture, "mlp_bias", False),
-        f"the activation {architecture.hidden_act!r}": architecture.hidden_act != "silu",
-        "sliding-window attention": getattr(architecture, "use_sliding_window", False),
-        "attention dropout": architecture.attention_dropout,
-        "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
-        f"RoPE of type {rope['rope_type']!r}": not (
-            invariant or llama3 or rope["rope_type"] == "default"
-        ),
-    }
-    if missing := [gap for gap, present in gaps.items() if present]:
-        raise UsageError(
-            f"{setup.model.name} uses {' and '.join(missing)}, which engine=megatron does not "
-            f"load under stack={setup.side.stack}. Use {setup.role}.engine=transformers."
-        )
-    if invariant:
-        check_invariant(architecture)
+from harnesses.megatron.hybrid import shape_settings
+from harnesses.models.architecture import head_size
+from harnesses.models.hybrid import is_hybrid
 
 
 def fixed_settings(setup: Setup, architecture: Any, device: torch.device) -> dict[str, Any]:

@@ -1,36 +1,47 @@
-"""Read a model's config.json the way Transformers does, and refuse what we do not cover."""
+"""Read a model's config.json the way Transformers does, and refuse what we do not cover.
+
+`certify check` imports this module, so torch and Transformers are imported where they are used.
+"""
 
 import json
-from typing import Any
-
-import torch
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from typing import TYPE_CHECKING, Any
 
 from certify.protocol import Model, UsageError
-from harnesses.kernels import rope_table
 from harnesses.models import hybrid
+
+if TYPE_CHECKING:
+    import torch
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", hybrid.MODEL_TYPE)
 # The other kinds change their frequencies with the longest sequence in the batch.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
 
 
-def read_architecture(model: Model) -> Any:
-    """Return the Transformers config, with its defaults filled in."""
+def check_family(model: Model) -> None:
     kind = model.config.get("model_type")
     if kind not in MODEL_TYPES:
         raise UsageError(
             f"{model.name} has model_type {kind!r}, which is not supported. "
             f"Use one of {', '.join(MODEL_TYPES)}."
         )
+
+
+def read_architecture(model: Model) -> Any:
+    """Return the Transformers config, with its defaults filled in."""
+    from transformers import AutoConfig
+
+    check_family(model)
     try:
-        config = AutoConfig.for_model(**json.loads(json.dumps(model.config), object_hook=_floats))
+        config = AutoConfig.for_model(**with_floats(model.config))
     except Exception as error:  # Its validators raise errors with no common base.
         raise UsageError(f"The config.json of {model.name} is not valid: {error}") from None
     if hybrid.is_hybrid(config):
         hybrid.check_layers(model.name, config)
     return config
+
+
+def with_floats(config: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(config), object_hook=_floats)
 
 
 def _floats(entry: dict[str, Any]) -> Any:
@@ -71,8 +82,13 @@ def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def rotary_table(config: Any, device: torch.device) -> torch.Tensor:
+def rotary_table(config: Any, device: "torch.device") -> "torch.Tensor":
     """The table for `kernels.rope`, over the model's whole context. Every engine uses this one."""
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    from harnesses.kernels import rope_table
+
     rope, size = config.rope_parameters, head_size(config)
     if rope["rope_type"] == "default":
         # In double precision, since PyTorch's float32 `pow` differs between processors.

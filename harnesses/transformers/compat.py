@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 import transformers
-from packaging.version import Version
 from transformers.utils import chat_template_utils
 
 from certify.protocol import UsageError
+from harnesses.limits.transformers import OLDEST, check_release
 from harnesses.models.hybrid import is_hybrid
 
-OLDEST = "5.17"
 ATTENTION = "certify_invariant"
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
 # The end of a module's class name, and the attributes that our forward pass for it reads.
@@ -42,8 +41,7 @@ BACKBONE = re.compile(r"^model(?=\.(embeddings|norm_f|layers\.\d+\.(norm|mixer))
 
 
 def check_version() -> None:
-    if Version(transformers.__version__) < Version(OLDEST):
-        raise UsageError(f"Transformers is {transformers.__version__}. Install {OLDEST} or later.")
+    check_release(transformers.__version__)
 
 
 def warp(logits: torch.Tensor, temperature: float, top_k: int | None, top_p: float) -> torch.Tensor:

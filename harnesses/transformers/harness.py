@@ -8,23 +8,20 @@ from typing import Any
 import torch
 
 from certify.protocol import (
-    Capabilities,
     Completion,
-    Feature,
     Job,
     Lap,
     Outcome,
     Progress,
     Request,
     Setup,
-    UsageError,
     Work,
 )
 from harnesses import platform
 from harnesses.base import TorchHarness
 from harnesses.control import planted_difference
 from harnesses.grpo import MasterAdam, clipped_loss
-from harnesses.models.architecture import check_invariant, expert_count
+from harnesses.limits import transformers as limits
 from harnesses.models.hybrid import is_hybrid
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
@@ -41,36 +38,20 @@ from harnesses.transformers.routing import watch_routers
 from harnesses.transformers.scoring import teacher_force
 from harnesses.transformers.timing import time_generation, time_training
 
-STOCK_OPTIONS = {
-    "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
-    "experts_implementation": ("grouped_mm", "batched_mm", "eager"),
-}
 STOCK_LOGPROBS = (
     "the model returns logits, which went through Transformers' warpers and PyTorch's "
     "log_softmax: an RL framework's own may round otherwise"
 )
-# These need a cache that can be cut at any token, and layers that keep no other state.
-FULL_ATTENTION_ONLY: frozenset[Feature] = frozenset(
-    {"packing", "arrivals", "chunked_prefill", "prefix_cache", "preemption"}
-)
 
 
 class TransformersHarness(TorchHarness):
-    capabilities = Capabilities(
-        stacks=("invariant", "stock"),
-        dtypes=("bf16", "fp16", "fp32"),
-        placements=("dedicated", "colocated"),
-        features=FULL_ATTENTION_ONLY | {"batching", "gradients", "left_padding", "tied_routers"},
-        recipes=True,
-        router_replay=True,
-        updates=True,
-        timing=True,
-    )
+    capabilities = limits.CAPABILITIES
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         compat.check_version()
         super().__init__(setup, progress)
-        self._check_settings()
+        limits.check_settings(setup)
+        limits.check_model(setup, self.architecture)
         self.truncate = compat.warp
         if setup.role == "generation":
             self.unlike_a_job = [OUR_DRAW, "certify's decoding loop stands in for generate()"]
@@ -81,44 +62,15 @@ class TransformersHarness(TorchHarness):
         if self.prefixes is None:
             # The invariant Mamba layer skips padding, so its rows can be moved, though not cut.
             movable = self.invariant and is_hybrid(self.architecture)
-            lost = {"prefix_cache"} if movable else FULL_ATTENTION_ONLY
+            lost = {"prefix_cache"} if movable else limits.FULL_ATTENTION_ONLY
             features = self.capabilities.features - lost
             self.capabilities = replace(self.capabilities, features=features)
         routes = hasattr(self.architecture, "num_experts_per_tok")
         if routes and not self.invariant and not is_hybrid(self.architecture):
             self.substitutions.append("stock Transformers routes in the model's dtype, not float32")
 
-    def _check_settings(self) -> None:
-        role, side = self.setup.role, self.setup.side
-        if self.invariant:
-            check_invariant(self.architecture)
-        elif side.kernels:
-            raise UsageError(f"{role}.kernels needs {role}.stack=invariant, not {side.stack}.")
-        elif self.setup.config.precision.router == "fp64" and expert_count(self.architecture):
-            raise UsageError("Stock Transformers has no float64 router. Use precision.router=fp32.")
-        config = self.setup.config
-        if config.placement == "colocated" and side.options != config.training.options:
-            raise UsageError(
-                "With placement=colocated both sides use one Transformers model, so "
-                "generation.options would be ignored. Make them equal to training.options."
-            )
-        if config.expert_slices > 1 and self.invariant:
-            raise UsageError(
-                "Transformers' experts cannot follow the other side's expert tensor parallelism. "
-                "Set layout.etp=1 there."
-            )
-        for key, value in side.engine_options.items():
-            if self.invariant or key not in STOCK_OPTIONS:
-                raise UsageError(
-                    f"{role}.options.{key} would be ignored. Transformers takes env, and with "
-                    f"stack=stock also {' and '.join(STOCK_OPTIONS)}."
-                )
-            if value not in STOCK_OPTIONS[key]:
-                valid = ", ".join(STOCK_OPTIONS[key])
-                raise UsageError(f"{role}.options.{key}={value} is not known. Use {valid}.")
-
     def load(self, beside: Any = None) -> None:
-        config, options = self.setup.config, self.setup.side.engine_options
+        config, options = self.setup.config, limits.model_options(self.setup)
         self.trainer = beside
         if beside is not None and sides_agree(self.setup.model):
             self.network, self.operators = beside.network, beside.operators

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from importlib import metadata
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from certify.protocol import UsageError
+from harnesses.limits.vllm import CURRENT, OLDER, version
 
-CURRENT = "0.35.0"
-OLDER = "0.26.0"  # With its own kernels, on a GPU.
 # A class in a module's ancestry, the kind of module that it makes, and the attributes that we read.
 MODULE_KINDS = {
     "RowParallelLinear": ("row_parallel_linear", ("weight", "bias", "tp_size", "return_bias")),
@@ -35,24 +33,6 @@ MODULE_KINDS = {
     "NemotronHMLP": ("squared_relu", ("up_proj", "down_proj")),
     "MambaMixer2": ("mamba", ("in_proj", "conv1d", "A", "D", "dt_bias", "norm", "out_proj")),
 }
-
-
-def version() -> str:
-    try:
-        return metadata.version("vllm").partition("+")[0]
-    except metadata.PackageNotFoundError:
-        raise UsageError(
-            f"vLLM is not installed for {sys.executable}. Run pip install vllm=={CURRENT}, or set "
-            "generation.python to an interpreter that has it."
-        ) from None
-
-
-def check_version(purpose: str, *supported: str) -> None:
-    if version() not in supported:
-        raise UsageError(
-            f"vLLM is {version()}, but {purpose} needs {' or '.join(supported)}. "
-            f"Run pip install vllm=={CURRENT}."
-        )
 
 
 def check_model_runner(config: Any) -> None:

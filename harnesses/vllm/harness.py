@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from certify.protocol import Capabilities, Job, Lap, Outcome, Progress, Setup, UsageError, Work
+from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Work
 from harnesses.base import TorchHarness
-from harnesses.models.architecture import check_invariant, expert_count
-from harnesses.models.hybrid import is_hybrid
+from harnesses.limits import vllm as limits
+from harnesses.models.architecture import expert_count
 from harnesses.models.weights import Weights
 from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
@@ -29,22 +29,13 @@ ON_CPU = (
 
 
 class VllmHarness(TorchHarness):
-    capabilities = Capabilities(
-        stacks=("invariant", "native", "stock"),
-        roles=("generation",),
-        dtypes=("bf16", "fp16", "fp32"),
-        parallelism=("tp", "pp", "ep", "etp"),
-        recipes=True,
-        router_replay=True,
-        updates=True,
-        timing=True,
-    )
+    capabilities = limits.CAPABILITIES
     distributions = ("vllm",)
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         if setup.role != "generation":
             raise UsageError("training.engine=vllm cannot train. Use megatron or transformers.")
-        compat.check_version("certify", compat.CURRENT, compat.OLDER)
+        limits.check_installed(setup)
         super().__init__(setup, progress)
         self._check_settings()
         settings.set_environment(setup, self.device.type == "cpu")
@@ -78,36 +69,14 @@ class VllmHarness(TorchHarness):
         self._watched: list[WatchedCalls] = []
 
     def _check_settings(self) -> None:
-        config, side = self.setup.config, self.setup.side
-        settings.check_layout(self.setup, self.architecture)
-        has_experts = bool(expert_count(self.architecture))
-        if self.invariant:
-            compat.check_version("the invariant stack", compat.CURRENT)
-            check_invariant(self.architecture)
-        elif is_hybrid(self.architecture):
-            raise UsageError(
-                f"{self.setup.model.name} is a hybrid, which engine=vllm does not load under "
-                f"stack={side.stack}. Use generation.stack=invariant."
-            )
-        elif side.kernels:
-            raise UsageError(f"generation.kernels needs stack=invariant, not {side.stack}.")
-        elif has_experts and config.precision.router == "fp64":
-            raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
-        elif has_experts:
+        limits.check_settings(self.setup)
+        limits.check_model(self.setup, self.architecture)
+        if expert_count(self.architecture) and not self.invariant:
             self.substitutions.append("vLLM's own router scores in its own dtype, not float32")
         if self.device.type == "cpu":
-            compat.check_version("the CPU platform", compat.CURRENT)
+            limits.check_version("the CPU platform", limits.CURRENT)
+            limits.check_cpu(self.setup)
             self.substitutions.append(ON_CPU)
-            if side.stack == "native":
-                raise UsageError(
-                    "generation.stack=native is vLLM's batch-invariant mode, which needs a GPU. "
-                    "On a CPU, use invariant or stock."
-                )
-            if side.layout.ep > 1 and not self.invariant:
-                raise UsageError(
-                    "vLLM's own experts have no expert parallelism on a CPU. Use "
-                    "generation.layout.etp instead of ep, or generation.stack=invariant."
-                )
 
     def _check_platform(self) -> None:
         try:

@@ -11,6 +11,7 @@ import torch
 
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
+from harnesses.limits.vllm import CURRENT, check_version
 from harnesses.models import hybrid
 from harnesses.models.architecture import MODEL_TYPES, check_invariant
 from harnesses.vllm import compat, logprobs
@@ -39,7 +40,7 @@ def use(arithmetic: Arithmetic) -> None:
 
 @cache
 def _attach() -> None:
-    compat.check_version("the invariant stack", compat.CURRENT)
+    check_version("the invariant stack", CURRENT)
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 

@@ -1,7 +1,6 @@
 """From a config to vLLM's environment and engine arguments, and back to what took effect."""
 
 import dataclasses
-import difflib
 import json
 import os
 import tempfile
@@ -11,88 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from certify.protocol import Feature, Setup, UsageError
+from harnesses.limits import vllm as limits
 from harnesses.models import hybrid
-from harnesses.models.architecture import expert_count, head_size
+from harnesses.models.architecture import head_size
 from harnesses.platform import DTYPES
-from harnesses.vllm import plugin
 
-LOAD_FORMAT = "certify"
+LOAD_FORMAT = limits.FIXED["load_format"]
 # Enough for the suites' largest batch, longest prefill and fullest cache.
 DEFAULTS = {"max_num_seqs": 384, "max_num_batched_tokens": 8192}
 CACHE_TOKENS = 36_864  # Outside `quick`, which expects nothing of the cache.
 LONGEST_PROMPT = 8192  # Of those that certify makes up, outside `full`.
-LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
-PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
+PRIVATE = limits.PRIVATE
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1"}
-# Engine arguments that the config sets another way.
-SET_ELSEWHERE = {
-    "model": "model.name",
-    "hf_overrides": "a model folder with that config.json",
-    "dtype": "precision.dtype",
-    "seed": "sampling.seed",
-    "tensor_parallel_size": "generation.layout.tp",
-    "pipeline_parallel_size": "generation.layout.pp",
-    "enable_expert_parallel": "generation.layout.ep",
-}
-# Under these, a pass's rows are not the requests' tokens, or the weights not the checkpoint's.
-UNSUPPORTED = (
-    "data_parallel",
-    "decode_context_parallel",
-    "prefill_context_parallel",
-    "spec",
-    "quantization",
-    "enable_lora",
-    "enable_eplb",
-    "enable_dbo",
-    "enable_batch_sharded_sampling",
-    "kv_transfer",
-    "tokenizer",
-)
 
 
 def set_environment(setup: Setup, on_cpu: bool) -> None:
     """Before vLLM is imported. Only `options.env` can take it off loopback, for several nodes."""
-    fixed = PRIVATE | {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_BATCH_INVARIANT": str(int(setup.side.stack == "native")),
-        # Pipeline stages read the last one's results by these ids.
-        "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": str(int(setup.side.layout.pp > 1)),
-        plugin.CPU: str(int(on_cpu)),
-        plugin.INVARIANT: "0",  # The harness installs the config's kernels itself.
-        plugin.ROW_SLICES: "",
-        plugin.EXPERT_SLICES: "",
-    }
-    given = setup.side.environment
-    for name, value in fixed.items():
-        if given.get(name, value) != value:
-            raise UsageError(
-                f"generation.options.env.{name}={given[name]} would be ignored: certify sets it, "
-                f"with generation.stack={setup.side.stack}. Remove it."
-            )
-    os.environ.update(LOOPBACK | given | fixed)
-
-
-def check_layout(setup: Setup, architecture: Any) -> None:
-    layout, experts = setup.side.layout, expert_count(architecture)
-    if not experts and layout.ep * layout.etp > 1:
-        raise UsageError("The model has no experts. Leave generation.layout.ep and etp at 1.")
-    if experts and sorted((layout.ep, layout.etp)) != [1, layout.tp]:
-        size = max(layout.tp, layout.ep, layout.etp)
-        raise UsageError(
-            "vLLM spreads experts over its tensor-parallel ranks, but generation.layout has "
-            f"tp={layout.tp}, ep={layout.ep} and etp={layout.etp}. Set tp={size}, and either "
-            f"ep={size} or etp={size}."
-        )
-    if experts % layout.ep:
-        raise UsageError(
-            f"generation.layout.ep={layout.ep} does not divide the model's {experts} experts. "
-            "Use a divisor."
-        )
-    if layout.pp > architecture.num_hidden_layers:
-        raise UsageError(
-            f"generation.layout.pp={layout.pp} is more than the model's "
-            f"{architecture.num_hidden_layers} layers. Use fewer stages."
-        )
+    os.environ.update(LOOPBACK | setup.side.environment | limits.fixed_environment(setup, on_cpu))
 
 
 @contextmanager
@@ -107,22 +41,18 @@ def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
     from vllm.engine.arg_utils import EngineArgs
 
     layout, options = setup.side.layout, setup.side.engine_options
-    fixed = {
+    fixed = limits.FIXED | {
         "model": folder,
-        "load_format": LOAD_FORMAT,
-        "skip_tokenizer_init": True,
         "dtype": str(DTYPES[setup.config.precision.dtype]).removeprefix("torch."),
         "tensor_parallel_size": layout.tp,
         "pipeline_parallel_size": layout.pp,
         "enable_expert_parallel": layout.ep > 1,
-        "distributed_executor_backend": "uni",
-        "disable_log_stats": True,
     }
     if layout.ranks > 1:
         from harnesses.vllm.executor import RankExecutor
 
         fixed["distributed_executor_backend"] = RankExecutor
-    _check_options(options, fixed, [field.name for field in dataclasses.fields(EngineArgs)])
+    limits.check_names(options, [field.name for field in dataclasses.fields(EngineArgs)])
     try:
         return EngineArgs(**defaults(setup, architecture) | options | fixed).create_engine_config()
     except UsageError:
@@ -178,26 +108,6 @@ def effective(setup: Setup, config: Any) -> dict[str, Any]:
         "cudagraph_mode": _graph_mode(config),
         "VLLM_BATCH_INVARIANT": os.environ["VLLM_BATCH_INVARIANT"],
     }
-
-
-def _check_options(options: dict[str, Any], fixed: dict[str, Any], known: list[str]) -> None:
-    for key, value in options.items():
-        setting = f"generation.options.{key}"
-        if key not in known:
-            near = difflib.get_close_matches(key, known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else "Use the names of vllm.EngineArgs."
-            raise UsageError(f"{setting} is no setting of vLLM. {hint}")
-        if key in SET_ELSEWHERE:
-            raise UsageError(f"{setting} would be ignored. Use {SET_ELSEWHERE[key]}.")
-        if key in fixed and value != fixed[key]:
-            raise UsageError(f"{setting} would be ignored: certify has to set it. Remove it.")
-        if key.startswith(UNSUPPORTED) and value not in (None, False):
-            raise UsageError(f"{setting} is not supported with engine=vllm. Remove it.")
-    if (mode := options.get("logprobs_mode", LOGPROBS_MODES[0])) not in LOGPROBS_MODES:
-        raise UsageError(
-            f"generation.options.logprobs_mode={mode} returns no logprobs. "
-            f"Use {' or '.join(LOGPROBS_MODES)}."
-        )
 
 
 def _memory(setup: Setup, architecture: Any) -> dict[str, Any]:

@@ -5,24 +5,10 @@ Import this before Megatron itself, so that a missing or other release is refuse
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from typing import Any
 
 from certify.protocol import UsageError
-
-VERSION = "0.21.0"
-
-
-def check_version() -> None:
-    try:
-        found = metadata.version("megatron-core")
-    except metadata.PackageNotFoundError:
-        found = "not installed"
-    if found.partition("+")[0] != VERSION:
-        raise UsageError(
-            f"engine=megatron needs megatron-core {VERSION}, which is {found} here. With Python "
-            f"3.12 or later, run: pip install megatron-core=={VERSION}"
-        )
+from harnesses.limits.megatron import VERSION, check_version
 
 
 def require(owner: object, *names: str) -> None:

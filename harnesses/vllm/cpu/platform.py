@@ -5,7 +5,7 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
-from harnesses.vllm import compat
+from harnesses.limits.vllm import CURRENT, check_version
 
 CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory.
 
@@ -41,7 +41,7 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
-        compat.check_version("the CPU platform", compat.CURRENT)
+        check_version("the CPU platform", CURRENT)
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "harnesses.vllm.cpu.worker.TorchCpuWorker"

@@ -22,11 +22,11 @@ from certify.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.precision.assignment import assign
 from certify.protocol import Rank, Setup
+from harnesses.limits.megatron import check_model
 from harnesses.megatron import settings
 from harnesses.megatron.compat import layers
 from harnesses.megatron.compat.devices import stand_ins
 from harnesses.megatron.defaults import PAD_EXPERTS
-from harnesses.megatron.groups import check_layout
 from harnesses.megatron.placement import colocate
 from harnesses.models.architecture import read_architecture
 from tests.inline import on_both_sides
@@ -62,7 +62,7 @@ def on_a_node(name, role, *overrides):
     model = replace(model, mxfp8=assignment.mxfp8, fp8=assignment.fp8)
     setup = Setup(config, role, model, Rank(count=config.side(role).layout.ranks))
     architecture = read_architecture(model)
-    check_layout(setup, architecture)
+    check_model(setup, architecture)
     built = colocate(setup, architecture, GPU)[1]
     own = settings.resolve(setup, architecture, GPU)
     return built.build("model", TransformerConfig, **built.fixed), own

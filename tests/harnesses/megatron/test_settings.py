@@ -57,7 +57,7 @@ def test_a_layout_must_divide_its_ranks():
 
 
 def test_another_release_is_refused():
-    other = mock.patch.object(compat.metadata, "version", return_value="0.20.0")
+    other = mock.patch("importlib.metadata.version", return_value="0.20.0")
     with other, pytest.raises(UsageError, match=r"0\.21\.0, which is 0\.20\.0 here"):
         compat.check_version()
 
