@@ -27,7 +27,8 @@ def tokenise(
     for number, tokens in enumerate(encoded, 1):
         check_prompt(config, number, tokens, vocabulary, context)
     workload = Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
-    special = reference.ask("special_tokens")
+    # Engines like to pad with the first ids and the last.
+    special = [*dict.fromkeys([*reference.ask("special_tokens"), vocabulary - 1, 0, 1, 2])]
     return replace(workload, special=special, own_prompts=config.prompts is not None)
 
 

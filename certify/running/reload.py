@@ -1,4 +1,4 @@
-"""A refit with no optimizer. Each side takes it in its own turn, so it fits where the model does."""
+"""A refit with no optimizer. Each side takes it in its turn, so it fits where the model does."""
 
 from collections.abc import Sequence
 

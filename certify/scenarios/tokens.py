@@ -12,7 +12,7 @@ MOST_IDS = 8
 def special_tokens(planner: Planner) -> None:
     """Each id within and at the end of a prompt, and of a response."""
     requests = []
-    for index, id in enumerate(_ids(planner)):
+    for index, id in enumerate(planner.workload.special[:MOST_IDS]):
         prompt = (*planner.noise(3 + index), id, *planner.noise(2), id)
         requests.append(_forced(planner, prompt, (*planner.noise(1), id, *planner.noise(3), id)))
     together = Schedule(min(len(requests), planner.most_requests))
@@ -21,7 +21,7 @@ def special_tokens(planner: Planner) -> None:
 
 def stopping(planner: Planner) -> None:
     """A scheduler that runs ahead has begun a request's next step by the time that it stops."""
-    end, requests = _ids(planner)[0], []
+    end, requests = planner.workload.special[0], []
     for length in 1, 2, 5, 9:
         response = (*(id for id in planner.noise(length) if id != end), end)
         requests.append(replace(_forced(planner, planner.noise(6), response), stops=True))
@@ -37,12 +37,6 @@ def prompt_logprobs(planner: Planner) -> None:
     chunks = planner.has("generation", "chunked_prefill") and sum(lengths) > 1061
     schedule = Schedule(len(requests), token_budget=1061 if chunks else None, prompt_logprobs=True)
     planner.add("prompt-logprobs", requests, schedule, sampling=_plain(planner))
-
-
-def _ids(planner: Planner) -> list[int]:
-    """The model's own, and those that engines like to pad with."""
-    workload = planner.workload
-    return [*dict.fromkeys([*workload.special, workload.vocabulary - 1, 0, 1, 2])][:MOST_IDS]
 
 
 def _forced(planner: Planner, prompt: tuple[int, ...], response: tuple[int, ...]) -> Request:

@@ -29,7 +29,7 @@ def rows_past(values: int, width: int) -> int:
 
 
 def repeats_its_bits(call: Call, kernels: Kernels, whole: Any, count: int) -> bool | None:
-    """Whether at least `count` copies of the call's rows get their bits. None if they do not fit."""
+    """Whether `count` copies of the call's rows get their bits. None if they do not fit."""
     try:
         with _within_memory(call.first.device):
             large, index = _copies(call, count)

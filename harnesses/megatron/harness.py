@@ -95,6 +95,7 @@ class MegatronHarness(TorchHarness):
         if self.setup.role == "generation":
             features |= {
                 "arrivals": True,
+                "stopping": True,
                 "preemption": not settings.get("paused_buffer_size_gb"),
                 "chunked_prefill": settings["enable_chunked_prefill"],
                 "prefix_cache": settings["enable_prefix_caching"]
@@ -245,6 +246,16 @@ class MegatronHarness(TorchHarness):
         if self._engine is not None:
             with self._stand_ins():
                 self._engine.reset()
+
+    @contextmanager
+    def asleep(self) -> Iterator[None]:
+        if self._engine is None:
+            yield
+            return
+        with self._stand_ins(), InferenceMode.active():
+            self._engine.suspend()
+            yield
+            self._engine.resume()
 
     def _scoring(self, passes: Passes) -> Scoring:
         # That walks every expert's modules. Colocated generation changes the modes of some.

@@ -1,6 +1,7 @@
 """The harness for `engine: vllm`. vLLM is imported only once its environment is set."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -114,7 +115,8 @@ class VllmHarness(TorchHarness):
         if self.invariant:
             self.operators = self._arithmetic.operators
         self.settings = settings.effective(self.setup, config) | compat.backends(self.network)
-        self._check_refits()
+        if refits(self.setup) and (reason := self._why_no_refit()):
+            raise UsageError(reason)
 
     def _fill(self, most_rows: int, network: Any) -> None:
         """vLLM has built the model. It runs and captures it as soon as this returns."""
@@ -137,21 +139,27 @@ class VllmHarness(TorchHarness):
             parts = network, getattr(network, "logits_processor", None)
             self._watched = [WatchedCalls(part, self.watch) for part in parts if part is not None]
 
-    def _check_refits(self) -> None:
+    def _why_no_refit(self) -> str | None:
         backend = self.settings.get("moe_backend", "TRITON")
-        if refits(self.setup) and backend not in ("TRITON", "CPU"):
-            raise UsageError(
+        if backend not in ("TRITON", "CPU"):
+            return (
                 f"vLLM's {backend} experts rearrange their weights after loading, so a refit "
                 "cannot write them in place. Set generation.options.moe_backend=triton."
             )
+        plan = self.setup.model.fp8.get("generation")
+        if plan and plan.stored and not refits(self.setup):
+            return "vLLM refits MXFP8 storage through a BF16 copy, which it keeps only with steps"
+        return None
 
     def generate(self, job: Job) -> Outcome:
+        from harnesses.vllm.prompts import PromptStepper
         from harnesses.vllm.stepping import Stepper
 
+        kind = PromptStepper if job.schedule.prompt_logprobs else Stepper
         for watched in self._watched:
             watched.rearm()
         with self.recording(job) as recorder:
-            self._stepper = Stepper(self.engine, self._internals, recorder)
+            self._stepper = kind(self.engine, self._internals, recorder)
             return recorder.outcome(self._stepper.run(self.progress))
 
     def time(self, job: Job) -> dict[Work, Lap]:
@@ -168,6 +176,20 @@ class VllmHarness(TorchHarness):
 
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         self.network.load_weights([(name, tensor)])
+
+    def reload(self) -> str | None:
+        return self._why_no_refit() or super().reload()
+
+    @contextmanager
+    def asleep(self) -> Iterator[None]:
+        """Level 2 discards the weights, and they wake before the cache does."""
+        if not self.settings["enable_sleep_mode"]:
+            yield
+            return
+        self.engine.sleep(level=2)
+        self.engine.wake_up(["weights"])
+        yield
+        self.engine.wake_up(["kv_cache"])
 
     def weights_changed(self) -> None:
         from harnesses.vllm.stepping import drop_prefix_cache

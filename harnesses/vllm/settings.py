@@ -14,6 +14,7 @@ from harnesses.limits import vllm as limits
 from harnesses.models import hybrid
 from harnesses.models.architecture import head_size
 from harnesses.platform import DTYPES
+from harnesses.vllm import plugin
 
 LOAD_FORMAT = limits.FIXED["load_format"]
 # Enough for the suites' largest batch, longest prefill and fullest cache.
@@ -69,6 +70,8 @@ def defaults(setup: Setup, architecture: Any) -> dict[str, Any]:
         del chosen["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
     if setup.timed:  # A stopwatch cannot tell prefill from decode in passes that overlap.
         chosen["async_scheduling"] = False
+    elif os.environ[plugin.CPU] == "0" and (setup.config.steps or setup.config.suite != "quick"):
+        chosen["enable_sleep_mode"] = True
     return chosen
 
 
@@ -87,6 +90,8 @@ def features(config: Any) -> frozenset[Feature]:
         "prefix_cache": config.cache_config.enable_prefix_caching,
         "graphs": _graph_mode(config) != "NONE",
         "tied_routers": True,
+        "stopping": True,
+        "prompt_logprobs": True,
     }
     return frozenset(feature for feature, on in present.items() if on)
 
@@ -104,6 +109,7 @@ def effective(setup: Setup, config: Any) -> dict[str, Any]:
         "block_size": cache.block_size,
         "kv_cache_memory_bytes": cache.kv_cache_memory_bytes,
         "async_scheduling": scheduler.async_scheduling,
+        "enable_sleep_mode": config.model_config.enable_sleep_mode,
         "compilation_mode": getattr(config.compilation_config.mode, "name", "NONE"),
         "cudagraph_mode": _graph_mode(config),
         "VLLM_BATCH_INVARIANT": os.environ["VLLM_BATCH_INVARIANT"],

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 GENERATION, TRAINING, BOTH = ("generation",), ("training",), ("generation", "training")
 ACCURACY = "the accuracy check"
+REFIT = "the refit"
 
 
 @dataclass(frozen=True)
@@ -145,17 +146,37 @@ FAULTS = [
     Fault("padding-counts-as-positions", "layout", engine(TRAINING, "CountsPaddingAsPositions"),
           "left-padding", 0, "rope"),
 
-    Fault("stale-prefix-cache", "stale state", COLOCATED + engine(BOTH, "KeepsItsPrefixCache"),
-          "same-prompts", None, "prefix_cache", after=("greedy", "fill-cache"), suite="full"),
+    Fault("stale-prefix-cache", "stale state", engine(GENERATION, "KeepsItsPrefixCache"),
+          "same-prompts", None, "prefix_cache", after=("greedy", "fill-cache")),
 
     Fault("half-a-tensor", "refit", COLOCATED + engine(BOTH, "RefitsHalfATensor"),
           "same-prompts", 3, "refit", "model.layers.3.self_attn.o_proj.weight",
           after=("greedy",), suite="full"),
 
+    Fault("refit-in-bf16", "narrowing", engine(GENERATION, "NarrowsWhatItIsSent"),
+          "generation-vs-scoring", 2, "refit",
+          "backbone.layers.2.mixer.gate.e_score_correction_bias", (REFIT,), model="tiny-hybrid"),
+    Fault("packed-only-at-load", "life cycle", engine(GENERATION, "PacksOnlyAtLoad"),
+          "same-prompts", 1, "linear", after=("greedy",)),
+    Fault("rope-table-lost-asleep", "life cycle", engine(GENERATION, "LosesItsRopeTableAsleep"),
+          "same-prompts", 0, "rope", after=("greedy",)),
+    Fault("masked-special-id", "special id",
+          kernel(TRAINING, "logprobs", "logprobs_that_mask_the_last_id"),
+          "special-tokens", None, "logprobs"),
     Fault("gate-and-up-swapped", "converter", engine(BOTH, "SwapsGateAndUp"), ACCURACY),
 
     Fault("large-epsilon", "wrong on both sides",
           kernel(BOTH, "rms_norm", "norm_with_a_large_epsilon"), ACCURACY),
+    Fault("attention-scale", "wrong on both sides",
+          kernel(BOTH, "attention", "attention_with_a_larger_scale"), ACCURACY),
+    Fault("attention-scale-at-length", "wrong on both sides",
+          kernel(BOTH, "attention", "attention_with_a_larger_scale_at_length"), ACCURACY),
+    Fault("attention-scale-in-one-layer", "wrong on both sides",
+          engine(BOTH, "ScalesItsScoresInOneLayer"), ACCURACY, layer=3),
+    Fault("activation-gain", "wrong on both sides",
+          kernel(BOTH, "swiglu", "swiglu_with_a_gain"), ACCURACY, **MOE),
+    Fault("special-id-masked-twice", "wrong on both sides",
+          kernel(BOTH, "logprobs", "logprobs_that_mask_the_last_id"), ACCURACY),
     Fault("rope-stops-at-2048", "wrong on both sides",
           kernel(BOTH, "rope", "rope_that_stops_at_2048"), ACCURACY),
     Fault("temperature-twice", "wrong on both sides",

@@ -138,3 +138,43 @@ class RefitsHalfATensor(TransformersHarness):
             half = len(tensor) // 2
             tensor = torch.cat([tensor[:half], self.read_weight(name)[half:]])
         super().write_weight(name, tensor)
+
+
+class NarrowsWhatItIsSent(TransformersHarness):
+    def write_weight(self, name, tensor):
+        super().write_weight(name, tensor.bfloat16())
+
+
+class PacksOnlyAtLoad(TransformersHarness):
+    """One linear reads a copy of its weight, which a refit leaves as it is."""
+
+    def load(self, beside=None):
+        super().load(beside)
+        up = self.network.model.layers[1].mlp.up_proj
+        packed = up.weight.detach().clone()
+        up.forward = lambda x: self.kernels.linear(x.flatten(0, 1), packed).unflatten(
+            0, x.shape[:2]
+        )
+
+
+class LosesItsRopeTableAsleep(TransformersHarness):
+    def load(self, beside=None):
+        self.slept = False
+        self.kernels = kernels.Kernels({"rope": self._rope})
+        self.watch = ReductionWatch(self.kernels)
+        super().load(beside)
+
+    def asleep(self):
+        self.slept = True
+        return super().asleep()
+
+    def _rope(self, x, positions, table):
+        return kernels.rope(x, positions, torch.zeros_like(table) if self.slept else table)
+
+
+class ScalesItsScoresInOneLayer(TransformersHarness):
+    """The kernel is right, and is given the wrong scale."""
+
+    def load(self, beside=None):
+        super().load(beside)
+        self.network.model.layers[3].self_attn.scaling *= 1.01

@@ -161,8 +161,25 @@ def rope_that_stops_at_2048(x, positions, table):
 
 
 def norm_with_a_large_epsilon(x, weight, eps):
-    return kernels.rms_norm(x, weight, 0.1)
+    return kernels.rms_norm(x, weight, 0.01)
 
 
 def norm_that_gives_nan(x, weight, eps):
     return kernels.rms_norm(x, weight, eps) * torch.nan
+
+
+def attention_with_a_larger_scale(q, k, v, batch, scale):
+    return kernels.attention(q, k, v, batch, scale * 1.01)
+
+
+def attention_with_a_larger_scale_at_length(q, k, v, batch, scale):
+    return kernels.attention(q, k, v, batch, scale * (1.01 if batch.key_lengths.max() > 512 else 1))
+
+
+def swiglu_with_a_gain(gate, up, probs=None):
+    return (kernels.swiglu(gate.float(), up.float(), probs) * 1.01).to(gate.dtype)
+
+
+def logprobs_that_mask_the_last_id(logits, tokens, *processing):
+    """As a trainer does with its padding id, which is also end-of-sequence."""
+    return kernels.logprobs(logits, tokens, *processing) * (tokens != logits.shape[1] - 1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 from certify.scenarios.suites import SUITES
-from tests.faults.catalogue import ACCURACY
+from tests.faults.catalogue import ACCURACY, REFIT
 from tests.inline import run_inline
 
 LONG = "row-counts", "positions", "whole-context", "long-context", "large-row-counts"
@@ -24,7 +24,7 @@ def only(*names):
             first, before = chosen(whole.scenarios), chosen(whole.before_update)
             after = [it for it in chosen(whole.after_update) if it not in first]
             steps = whole.steps if before or after else 0
-            updates = {"steps": steps, "reloads": whole.reloads and bool(before or after)}
+            updates = {"steps": steps, "reloads": bool(before or after) or REFIT in names}
             return replace(
                 whole, scenarios=first, before_update=before, after_update=after, **updates
             )

@@ -16,7 +16,11 @@ def assert_caught(report, fault):
     assert (report.verdict, report.error) == (fault.verdict, None), report.reasons
     if fault.scenario == ACCURACY:
         assert not report.tokens.differ
-        assert any(check.error > check.limit for check in report.accuracy)
+        checks = *report.accuracy, *report.operator_accuracy
+        assert any(check.error > check.limit for check in checks)
+        return
+    if fault.tensor:
+        assert report.refits[-1].differing[0] == fault.tensor
         return
     scenario = [it for it in report.scenarios if it.name == fault.scenario][-1]
     if fault.verdict == "INCONCLUSIVE":
@@ -69,7 +73,7 @@ def test_nine_in_ten_faults_are_traced_to_their_layer_and_operator(tmp_path):
 def test_a_fault_is_caught_by_its_whole_suite(tmp_path, fault):
     """On as few layers as hold the fault. Any scenario may be the one that shows it."""
     report = run_whole(tmp_path / "run", fault, f"model.layers={max(2, (fault.layer or 0) + 1)}")
-    if fault.operator:
+    if fault.operator and not fault.tensor:
         assert (report.verdict, report.error, report.tokens.differ) == ("FAILED", None, True)
     else:
         assert_caught(report, fault)
