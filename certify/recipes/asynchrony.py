@@ -1,6 +1,6 @@
 """Whether a recipe trains on tokens that older weights generated."""
 
-from certify.config.resolved import Setting
+from certify.config.resolved import DEFAULT, Setting
 from certify.config.tree import find
 from certify.recipes.recipe import Recipe
 
@@ -28,3 +28,12 @@ def asynchronous(recipe: Recipe) -> Setting:
     first, *others = LAGS[name.value]
     bounds = sampler.take(first, 1), *map(sampler.take, others)
     return next((bound for bound in bounds if bound.value), bounds[0])
+
+
+def without_lag(setting: Setting) -> str:
+    """The fix for what `asynchronous` found."""
+    if setting.key.endswith(".enabled"):
+        return f"Set {setting.key}=false."
+    if setting.key.endswith("_versions"):
+        return f"Set {'+' * (setting.place == DEFAULT)}{setting.key}=0."
+    return f"Use the sampler in_order, with {LOOKAHEAD}=0."

@@ -10,6 +10,7 @@ from certify.config.schema import ROLES, Role
 from certify.errors import UsageError
 from certify.precision.recipe import Recipe, locate_recipe
 from certify.recipes import sources
+from certify.recipes.asynchrony import without_lag
 from certify.recipes.draft import spelt
 from certify.recipes.experts import has_experts, is_nemotron
 
@@ -91,10 +92,10 @@ def _stacks(resolved: Resolved) -> Iterator[Finding]:
     if generation.stack == training.stack == "invariant":
         yield from _replaced_kernels(resolved)
         return
-    both_megatron = generation.engine == training.engine == "megatron"
-    switch = "policy.megatron_cfg.zero_train_gen_mismatch=true"
-    switch = switch if resolved.is_recipe else "stack=native on both sides"
-    fix = f"Set {switch}, or {OUR_KERNELS}." if both_megatron else f"To match them, {OUR_KERNELS}."
+    fix = f"To match them, {OUR_KERNELS}."
+    # NeMo RL's main branch has no switch for Megatron's own invariant mode.
+    if generation.engine == training.engine == "megatron" and not resolved.is_recipe:
+        fix = f"Set stack=native on both sides, or {OUR_KERNELS}."
     stock: list[Role] = [role for role in ROLES if resolved.config.side(role).stack == "stock"]
     if stock:
         problem = f"The stock kernels of {' and '.join(stock)} change their sums with the batch."
@@ -102,8 +103,6 @@ def _stacks(resolved: Resolved) -> Iterator[Finding]:
         yield Finding("reason", setting, problem, fix, sources.STOCK)
     if generation.engine != training.engine:
         problem = f"The kernels of {generation.engine} and {training.engine} round differently."
-        if resolved.is_recipe and training.engine == "megatron":
-            fix = f"Set policy.generation.backend=megatron and {switch}, or {OUR_KERNELS}."
         setting = _get(resolved, "generation.engine")
         yield Finding("reason", setting, problem, fix, sources.ACROSS_ENGINES)
     elif generation.stack != training.stack and not stock:
@@ -170,7 +169,7 @@ def _as_written(fp8: Setting) -> Setting:
 def _loop(resolved: Resolved) -> Iterator[Finding]:
     if (setting := _get(resolved, "asynchronous")).value:
         problem = "Asynchronous training scores tokens that older weights generated."
-        yield _set("reason", setting, problem, False, sources.BACK_ENDS)
+        yield Finding("reason", setting, problem, without_lag(setting), sources.ASYNCHRONOUS)
     if (setting := _get(resolved, "force_on_policy_ratio")).value:
         problem = "The trainer may skip scoring, and then `certify diff` has nothing to compare."
         yield _set("caution", setting, problem, False, sources.BACK_ENDS)

@@ -27,12 +27,58 @@ INPUTS = Path(__file__).parents[4] / "shared" / "inputs"
 OPTIMISED = f"{GENERATION}.transformer_impl=inference_optimized"
 
 
-def test_stock_kernels_fail_and_either_fix_passes(capsys):
-    code, found = check(capsys, BASE)
-    assert (code, keys(found, "reasons")) == (1, ["generation.stack"])
-    for fix in [ZERO], OUR_KERNELS:
-        assert " ".join(fix) in found["reasons"][0]["fix"]
-        assert check(capsys, BASE, *fix)[0] == 0
+@pytest.mark.parametrize("overrides", [[], [ON_VLLM]])
+def test_stock_kernels_fail_and_the_fix_needs_no_pull_request(capsys, overrides):
+    code, found = check(capsys, BASE, *overrides)
+    assert (code, keys(found, "reasons")[0]) == (1, "generation.stack")
+    for reason in found["reasons"]:
+        assert " ".join(OUR_KERNELS) in reason["fix"]
+        assert "zero_train_gen_mismatch" not in reason["fix"]
+    assert check(capsys, BASE, *overrides, *OUR_KERNELS)[0] == 0
+
+
+def test_the_switch_of_a_pull_request_passes_with_a_caution(capsys):
+    code, found = check(capsys, BASE, ZERO)
+    [caution] = [it for it in found["cautions"] if it["key"].endswith("zero_train_gen_mismatch")]
+    assert (code, "main branch ignores it" in caution["problem"]) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "raw"),
+    [
+        ([], False),
+        ([ON_VLLM], False),
+        ([ON_VLLM, f"~{VLLM}.logprobs_mode"], True),
+        ([ON_VLLM, f"{VLLM}.logprobs_mode=null"], True),
+        ([ON_VLLM, "policy.generation.vllm_kwargs.logprobs_mode=raw_logprobs"], True),
+    ],
+)
+def test_without_a_mode_vllm_reports_raw_logprobs_and_megatron_processed(capsys, overrides, raw):
+    code, found = check(capsys, BASE, *OUR_KERNELS, *overrides, "policy.generation.temperature=0.7")
+    assert code == raw
+    assert ["raw logprobs" in it["problem"] for it in found["reasons"]] == [True] * raw
+
+
+@pytest.mark.parametrize(
+    ("sampler", "key"),
+    [
+        ("{name: in_order, max_lookahead_versions: 0}", None),
+        ("{name: windowed, max_staleness_versions: 0}", None),
+        ("null", None),
+        ("{name: in_order}", "max_lookahead_versions"),
+        ("{name: windowed, max_lookahead_versions: 0}", "max_staleness_versions"),
+        ("{name: weight_fifo, max_staleness_versions: 4}", "max_staleness_versions"),
+        ("{max_lookahead_versions: 0, warmup_lookahead_versions: 2}", "warmup_lookahead_versions"),
+        ("{name: custom, target: 'mine:Sampler'}", "name"),
+    ],
+)
+def test_a_sampler_that_allows_a_lag_is_asynchronous(tmp_path, capsys, sampler, key):
+    recipe = child(tmp_path, f"async_rl: {{sampler: {sampler}}}")
+    _, found = check(capsys, recipe, *OUR_KERNELS)
+    assert keys(found, "reasons") == [f"async_rl.sampler.{key}"] * bool(key)
+    if key not in (None, "name"):
+        fix = re.fullmatch(r"Set (\S+)\.", found["reasons"][0]["fix"])[1]
+        assert check(capsys, recipe, *OUR_KERNELS, fix)[0] == 0
 
 
 def test_an_ignored_router_dtype_is_flagged_only_where_the_model_is_shared(tmp_path, capsys):

@@ -67,6 +67,11 @@ def test_vllm_takes_its_layout_arguments_and_switch():
     assert generation.options["logprobs_mode"] == "processed_logprobs"
 
 
+def test_megatrons_own_sampler_is_asked_for_processed_logprobs():
+    found = config("policy.generation.temperature=0.7")
+    assert found.generation.options["logprobs_mode"] == "processed_logprobs"
+
+
 def test_a_precision_file_is_found_from_the_repositorys_root(tmp_path, monkeypatch):
     (tmp_path / "examples").mkdir()
     (tmp_path / "examples" / "experts.yaml").touch()
