@@ -86,6 +86,7 @@ def _wrong_values(report: Report) -> Iterator[str]:
             f"after {refit.step} updates, {len(refit.differing):,} of {refit.tensors:,} tensors "
             f"differ between the sides, first {refit.differing[0]}"
         )
+    yield from report.kernel_faults
     if report.tokens.non_finite:
         yield f"{report.tokens.non_finite:,} of {report.tokens.compared:,} logprobs are not finite"
     for check in report.accuracy:

@@ -1,11 +1,13 @@
 """`certify kernels`: from a config to a verdict on each operator at each of the model's shapes."""
 
+from collections.abc import Container
 from typing import Any
 
 from certify.config.schema import ROLES, Config, Role
 from certify.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.operators.worker import checkers
+from certify.protocol import Model
 from certify.report.record import Record
 from certify.running.display import Display
 from certify.running.jobs import ranges
@@ -22,6 +24,7 @@ COMPLAINTS = {
     "chunks": "bits change with where a prefill is cut",
     "pages": "paged keys give other bits than packed ones",
 }
+SCHEDULES = "repeats", "row counts", "decode", "chunks"
 MOST_RANGES = 8
 
 
@@ -90,6 +93,33 @@ def check_kernels(config: Config, display: Display) -> Gate:
     )
 
 
+def sweep_replacements(config: Config, model: Model, display: Display) -> list[str]:
+    """Where a replaced kernel's bits follow the schedule, in words.
+
+    Inputs made to show another order of summation catch what a model's own round away. A kernel
+    need take only what its engine gives it, so the other checks count for nothing here.
+    """
+    roles: list[Role] = [role for role in ROLES if config.side(role).kernels]
+    with checkers(config, model, roles, display) as sides:
+        results = [(role, it) for role, side in sides.items() for it in side.ask("check", True)]
+    faults = [
+        f"{role}'s {result['operator']} ({result['shape']}), called by itself: {complaint}"
+        for role, result in results
+        for complaint in _complaints(result.get("checks", {}), result.get("counts"), SCHEDULES)
+    ]
+    if not faults and (raised := next((it for _, it in results if "raised" in it), None)):
+        raise UsageError(f"{raised['operator']} raised {raised['raised']:.300}")
+    return faults
+
+
+def _complaints(checks: dict[str, Any], counts: Any, wanted: Container[str]) -> list[str]:
+    return [
+        COMPLAINTS[check].format(values=_some(values - {None}), most=counts[-1])
+        for check, values in checks.items()
+        if values and check in wanted
+    ]
+
+
 def _distinct_sides(config: Config) -> dict[Role, list[Role]]:
     """Each side to check, and those that it stands for."""
     sides = {role: config.side(role) for role in ROLES}
@@ -108,11 +138,7 @@ def _judge(result: dict[str, Any], sides: list[Role]) -> Operator:
     if "raised" in result:
         return Operator(problems=[f"it raised {result.pop('raised'):.300}"], sides=sides, **result)
     counts, checks = result.pop("counts"), result.pop("checks")
-    problems = [
-        COMPLAINTS[check].format(values=_some(values - {None}), most=counts[-1])
-        for check, values in checks.items()
-        if values
-    ]
+    problems = _complaints(checks, counts, COMPLAINTS)
     if (error := result["error"]) is None:
         problems.append("its result is not finite")
     elif error > result["limit"]:

@@ -193,6 +193,7 @@ class Report(Record):
     control: Control | None = None
     accuracy: list[Accuracy] = []
     operator_accuracy: list[OperatorAccuracy] = []
+    kernel_faults: list[str] = []  # How a replaced kernel's bits follow the schedule.
     routing: RoutingFlips | None = None
     refits: list[Refit] = []
     precision: PrecisionAudit | None = None

@@ -48,6 +48,7 @@ class Findings:
     control: Control | None = None
     accuracy: list[Accuracy] = field(default_factory=list)
     operator_accuracy: list[OperatorAccuracy] = field(default_factory=list)
+    kernel_faults: list[str] = field(default_factory=list)
     routing: RoutingFlips | None = None
     refits: list[Refit] = field(default_factory=list)
     precision: PrecisionAudit | None = None
@@ -146,6 +147,7 @@ class Findings:
             control=self.control,
             accuracy=self.accuracy,
             operator_accuracy=self.operator_accuracy,
+            kernel_faults=self.kernel_faults,
             routing=self.routing,
             refits=self.refits,
             precision=self.precision,

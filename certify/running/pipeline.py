@@ -14,6 +14,7 @@ from certify.errors import Inconclusive, UsageError
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
 from certify.inputs.sampling import check_sampling
+from certify.operators.gate import sweep_replacements
 from certify.precision.audit import audit
 from certify.report.divergence import Divergence
 from certify.report.provenance import input_digests
@@ -75,6 +76,8 @@ class Pipeline:
             self.sides.stop(role)
         if yardstick is not None:
             self._check_operators(yardstick)
+        if plan.sweeps_kernels:
+            self._sweep_kernels()
         if self.config.bench.enabled:
             self._bench()
 
@@ -117,6 +120,18 @@ class Pipeline:
         else:
             self.findings.not_covered[OPERATOR_CHECK] = "the training engine cannot be traced"
         self.sides.stop("reference")
+
+    def _sweep_kernels(self) -> None:
+        """Only for a run that would otherwise certify the user's own kernels."""
+        config, findings = self.config, self.findings
+        replaced = any(config.side(role).kernels for role in ROLES)
+        if not replaced or config.tolerance or any(map(findings.differ, range(self.step + 1))):
+            return
+        try:
+            with self.display.stage("sweeping the kernels"):
+                findings.kernel_faults = sweep_replacements(config, self.sides.model, self.display)
+        except UsageError as error:
+            findings.not_covered["the replaced kernels by themselves"] = str(error)
 
     def _try(self, scenarios: Sequence[Scenario]) -> None:
         """Generate every scenario, and then score every one, so that the sides can take turns."""

@@ -38,6 +38,7 @@ class Plan:
     after_update: list[Scenario] = field(default_factory=list)  # Run after each refit.
     steps: int = 0  # The suite needs at least this many updates.
     reloads: bool = False  # Where there is no update, it wants a refit with no optimizer.
+    sweeps_kernels: bool = False  # Replaced kernels are also called by themselves.
 
 
 @dataclass(frozen=True)

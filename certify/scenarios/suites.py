@@ -24,7 +24,7 @@ def thorough(workload: Workload, full: bool) -> Plan:
     """`standard`, or `full`. Both contain `quick`, which runs the user's own prompts."""
     plan = quick(workload)
     planner = Planner(workload, plan)
-    repeat = plan.scenarios.pop()
+    repeat, plan.sweeps_kernels = plan.scenarios.pop(), True
     ragged, long = neighbours.ragged(planner), caches.long_request(planner)
 
     neighbours.layouts(planner, ragged)

@@ -59,12 +59,15 @@ class KernelChecks:
         return {"device": self.device.type, "device_name": name, "operators": operators}
 
     @torch.no_grad()
-    def check(self) -> list[dict[str, Any]]:
+    def check(self, for_a_run: bool = False) -> list[dict[str, Any]]:
+        """A run asks only about what its config replaces, and for no large call."""
         results = []
         for case in self.cases:
+            if for_a_run and case.operator not in self.setup.side.kernels:
+                continue
             result = {"operator": case.operator, "shape": case.label}
             try:
-                results.append(result | self._check(case))
+                results.append(result | self._check(case, not for_a_run))
             except (torch.OutOfMemoryError, OSError):  # The machine's fault, not the kernel's.
                 raise
             except Exception as error:  # A kernel under test may raise anything.
@@ -87,7 +90,7 @@ class KernelChecks:
         findings = probe(call, self.kernels, result, notes["rows"], notes["counts"])
         return findings | {"bits": hash_result(result, len(call.first)).tolist()}
 
-    def _check(self, case: Case) -> dict[str, Any]:
+    def _check(self, case: Case, at_scale: bool) -> dict[str, Any]:
         affordable, kernels = BUDGETS[self.device.type] // case.work, self.kernels
         if sequential := case.operator in sequences.OPERATORS:
             # It is computed several times over, and attention's rows cost more as they grow.
@@ -105,7 +108,7 @@ class KernelChecks:
                 wide = self._call(case, counts[-1], torch.float32)
                 trials += list(self._trials(wide, wide.run(kernels), counts))
         width, largest = large.row_width(call, whole), counts[-1]
-        for count in self._large_counts(case, width):
+        for count in self._large_counts(case, width) * at_scale:
             if not all(trial.equal for trial in trials):
                 break
             if (equal := large.repeats_its_bits(call, kernels, whole, count)) is not None:

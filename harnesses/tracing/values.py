@@ -50,7 +50,7 @@ class Keeper(Tracer):
         elif index.dim() > 1:  # The reference's experts show nothing of their insides.
             return
         shard, shards = self.about[number].get("shard", (0, 1))
-        name = f"{point.layer} {point.name} {self._first} {shard} {shards}"
+        name = f"{point.name} {point.layer} {self._first} {shard} {shards}"
         self.pieces[name] = values.detach().cpu().contiguous()
 
 
@@ -73,8 +73,9 @@ def assemble(ranks: Sequence[bytes], length: int) -> Values:
     pieces: dict[tuple[int, str], dict[tuple[int, int, int], Tensor]] = defaultdict(dict)
     for data in ranks:
         for key, piece in safetensors.torch.load(data).items():
-            layer, name, first, shard, shards = key.split()
-            pieces[int(layer), name][int(first), int(shard), int(shards)] = piece
+            name, *numbers = key.split()
+            layer, first, shard, shards = map(int, numbers)
+            pieces[layer, name][first, shard, shards] = piece
     values = {}
     for point, parts in pieces.items():
         (_, _, shards), example = next(iter(parts.items()))

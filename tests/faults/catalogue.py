@@ -5,6 +5,7 @@ from dataclasses import dataclass
 GENERATION, TRAINING, BOTH = ("generation",), ("training",), ("generation", "training")
 ACCURACY = "the accuracy check"
 REFIT = "the refit"
+SWEEP = "the sweep of replaced kernels"
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class Fault:
     name: str
     kind: str
     overrides: tuple[str, ...]
-    scenario: str  # The one that exposes it, or ACCURACY.
+    scenario: str  # The one that exposes it, or ACCURACY, or SWEEP.
     # What `explain` should name. With no operator the sides agree, and there is nothing to trace.
     layer: int | None = None
     operator: str | None = None
@@ -51,6 +52,7 @@ FAULTS = [
     Fault("norm-from-5-to-7-rows", "row count",
           kernel(GENERATION, "rms_norm", "norm_from_5_to_7_rows"),
           "small-row-counts", 0, "rms_norm"),
+    Fault("norm-at-6-rows", "row count", kernel(GENERATION, "rms_norm", "norm_at_6_rows"), SWEEP),
     Fault("linear-at-23-rows", "row count", kernel(GENERATION, "linear", "linear_at_23_rows"),
           "small-row-counts", 0, "linear"),
     Fault("linear-at-173-rows", "row count", kernel(BOTH, "linear", "linear_at_173_rows"),
@@ -86,6 +88,8 @@ FAULTS = [
     Fault("from-1400-to-1430-keys", "length",
           kernel(GENERATION, "attention", "attention_from_1400_to_1430_keys"),
           "positions", 0, "attention"),
+    Fault("at-1400-keys", "length", kernel(GENERATION, "attention", "attention_at_1400_keys"),
+          SWEEP),
     Fault("beyond-6000-keys", "length",
           (*kernel(BOTH, "attention", "attention_beyond_6000_keys"), *COLOCATED),
           "whole-context", 0, "attention", suite="full"),

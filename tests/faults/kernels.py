@@ -27,6 +27,10 @@ def norm_from_5_to_7_rows(x, weight, eps):
     return _norm(5 <= len(x) <= 7, x, weight, eps)
 
 
+def norm_at_6_rows(x, weight, eps):
+    return _norm(len(x) == 6, x, weight, eps)
+
+
 def linear_up_to_4_rows(x, weight, bias=None):
     return _linear(len(x) <= 4 and len(weight) != VOCABULARY, x, weight, bias)
 
@@ -115,6 +119,7 @@ def _decoding_at(lengths, most_requests=1024):
 
 attention_long_and_alone = _decoding_at(range(3000, 10**6), most_requests=2)
 attention_from_1400_to_1430_keys = _decoding_at(range(1400, 1431))
+attention_at_1400_keys = _decoding_at([1400])
 attention_beyond_6000_keys = _decoding_at(range(6000, 10**6))
 
 

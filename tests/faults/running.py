@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 from certify.scenarios.suites import SUITES
-from tests.faults.catalogue import ACCURACY, REFIT
+from tests.faults.catalogue import ACCURACY, REFIT, SWEEP
 from tests.inline import run_inline
 
 LONG = "row-counts", "positions", "whole-context", "long-context", "large-row-counts"
@@ -25,6 +25,7 @@ def only(*names):
             after = [it for it in chosen(whole.after_update) if it not in first]
             steps = whole.steps if before or after else 0
             updates = {"steps": steps, "reloads": bool(before or after) or REFIT in names}
+            updates["sweeps_kernels"] = SWEEP in names
             return replace(
                 whole, scenarios=first, before_update=before, after_update=after, **updates
             )
@@ -48,6 +49,6 @@ def run_whole(folder, fault, *overrides):
 def run_fault(folder, fault, *overrides):
     """Run only the scenario that exposes it, and a small one for the control."""
     accuracy = f"accuracy={str(fault.scenario == ACCURACY).lower()}"
-    small = ["greedy"] * (fault.scenario in (ACCURACY, *LONG))
+    small = ["greedy"] * (fault.scenario in (ACCURACY, SWEEP, *LONG))
     with only(*fault.after, *small, fault.scenario):
         return run_whole(folder, fault, accuracy, *overrides)

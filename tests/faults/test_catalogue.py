@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.certify.samples import certify
-from tests.faults.catalogue import ACCURACY, FAULTS, UPGRADE
+from tests.faults.catalogue import ACCURACY, FAULTS, SWEEP, UPGRADE
 from tests.faults.running import LONG, run_fault, run_whole
 
 each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
@@ -18,6 +18,9 @@ def assert_caught(report, fault):
         assert not report.tokens.differ
         checks = *report.accuracy, *report.operator_accuracy
         assert any(check.error > check.limit for check in checks)
+        return
+    if fault.scenario == SWEEP:  # On other weights, a scenario may happen to show it first.
+        assert report.kernel_faults or report.tokens.differ
         return
     if fault.tensor:
         assert report.refits[-1].differing[0] == fault.tensor
