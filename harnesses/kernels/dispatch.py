@@ -35,12 +35,18 @@ def check(
     dtypes: Sequence[torch.dtype] = FLOATS,
     beside: Tensor | None = None,
 ) -> None:
-    """Refuses a tensor of another shape or dtype, or on another device than `beside`.
+    """Refuses a tensor of another class, shape or dtype, or on another device than `beside`.
 
     A string in `shape` names a dimension of any size. None, an absent option, passes.
     """
     if tensor is None:
         return
+    # Such a class, DTensor for one, wraps other tensors and has no memory of its own to read.
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(
+            f"{name} is a {type(tensor).__name__}, which the kernels cannot read. Pass a plain "
+            "tensor: of a DTensor, its full_tensor(). DTensor tensor parallelism is not covered."
+        )
     fits = tensor.dim() == len(shape)
     for size, wanted in zip(tensor.shape, shape, strict=False):
         fits = fits and (size == wanted or isinstance(wanted, str))

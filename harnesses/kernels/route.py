@@ -38,14 +38,10 @@ def route(
     check("route: sigmoid_bias", sigmoid_bias, weight.shape[:1], beside=x)
     if sigmoid_bias is None and scale != 1.0:
         raise ValueError(f"route: scale={scale} needs a sigmoid_bias, which may be zeros.")
-    if x.dtype != weight.dtype:  # Some models keep the router's weight in float32.
-        x, weight = x.float(), weight.float()
     if ids is not None:
         ids = ids.sort(-1).values.int().contiguous()
 
-    kernels = backend(x)
-    operands = unit_stride(x), unit_stride(weight)
-    scores = differentiable(kernels.matmul, linear_backward, *operands, None, dtype)
+    kernels, scores = backend(x), router_logits(x, weight, dtype)
     if sigmoid_bias is None:
         probs, chosen = kernels.top_experts(scores.detach(), top_k, normalize, ids)
         return differentiable(lambda *_: probs, _backward, scores, chosen, normalize), chosen
@@ -53,6 +49,14 @@ def route(
     probs, chosen = kernels.top_sigmoids(scores.detach(), bias, top_k, normalize, scale, ids)
     arguments = scores, chosen, normalize, scale
     return differentiable(lambda *_: probs, _sigmoid_backward, *arguments), chosen
+
+
+def router_logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The scores [rows, E] that `route` chooses by, for arguments that it has accepted."""
+    if x.dtype != weight.dtype:  # Some models keep the router's weight in float32.
+        x, weight = x.float(), weight.float()
+    operands = unit_stride(x), unit_stride(weight)
+    return differentiable(backend(x).matmul, linear_backward, *operands, None, dtype)
 
 
 @derivative_of
