@@ -10,6 +10,7 @@ from harnesses.kernels import AttentionBatch, Kernels
 from harnesses.transformers import compat
 
 Places = tuple[torch.Tensor, ...]  # Row and column indices into [batch, length].
+PACKING = "cu_seq_lens_q", "seq_idx"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
     cache = compat.cache_of(inputs)
     cached = int(cache.get_seq_length()) if cache is not None else 0
     may_be_packed = mask is None and positions is not None and not cached
+    if not may_be_packed and any(inputs.get(it) is not None for it in PACKING):
+        raise ValueError(
+            f"invariant attention reads neither {' nor '.join(PACKING)}: to pack sequences, pass "
+            "position_ids that restart at each, and no attention_mask"
+        )
     if mask is None:
         mask = torch.ones(rows, cached + new, device=given.device)
     if not torch.is_tensor(mask) or mask.shape != (rows, cached + new):
@@ -54,6 +60,11 @@ def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
     return Unpadding(kernels, queries, keys, cached + new, batch)
 
 
+def positions_of(mask: torch.Tensor, unpadding: Unpadding) -> torch.Tensor:
+    """Count the new tokens' positions over real tokens, where Transformers counts columns."""
+    return (mask.bool().cumsum(1) - 1).clamp(min=0)[:, -unpadding.batch.max_queries :]
+
+
 def invariant_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -63,9 +74,13 @@ def invariant_attention(
     *,
     scaling: float,
     unpadding: Unpadding,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """Take [batch, heads, length, size], and return [batch, length, heads, size]."""
+    if dropout or is_causal is False:
+        raise ValueError("invariant attention is causal, and has no dropout")
     if key.shape[2] != unpadding.key_columns:
         raise ValueError("invariant attention needs a cache that grows, such as DynamicCache")
     queries, keys = unpadding.queries, unpadding.keys

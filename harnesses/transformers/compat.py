@@ -14,6 +14,7 @@ import transformers
 from transformers.utils import chat_template_utils
 
 from certify.protocol import UsageError
+from harnesses.forwards import is_one_of
 from harnesses.limits.transformers import OLDEST, check_release
 from harnesses.models.hybrid import is_hybrid
 
@@ -69,7 +70,7 @@ def template_date(date: datetime) -> Iterator[None]:
 
 
 def module_kind(module: torch.nn.Module) -> str | None:
-    if type(module) is torch.nn.Linear:
+    if is_one_of(module, torch.nn.Linear):
         return "Linear"
     for kind, attributes in MODULE_KINDS.items():
         if type(module).__name__.lower().endswith(kind.lower()):
@@ -82,6 +83,12 @@ def cache_of(inputs: dict[str, Any]) -> Any:
     """Newer releases call a forward pass's `past_key_values` argument `cache`."""
     given = (inputs.get(name) for name in ("cache", "past_key_values", "cache_params"))
     return next((it for it in given if it is not None), None)
+
+
+def by_name(model: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A forward pass's arguments. Their order differs from model to model."""
+    names = inspect.signature(model.forward).parameters if args else ()
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def mamba_states(layer: Any) -> Any:
@@ -130,9 +137,11 @@ def router_probs(config: Any, logits: torch.Tensor, ids: torch.Tensor) -> torch.
     return probs * config.routed_scaling_factor if sigmoid else probs
 
 
-def router_output(config: Any, probs: torch.Tensor, ids: torch.Tensor) -> tuple[Any, ...]:
-    """In the order that the block expects, with None for the logits that only a loss reads."""
-    return (ids, probs, None) if _ids_come_first(config.model_type) else (None, probs, ids)
+def router_output(
+    config: Any, probs: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor | None = None
+) -> tuple[Any, ...]:
+    """In the order that the block expects. Only a loss reads the logits."""
+    return (ids, probs, logits) if _ids_come_first(config.model_type) else (logits, probs, ids)
 
 
 def router_parts(config: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -161,6 +170,10 @@ def use_attention(model: Any, attention: Callable[..., Any]) -> None:
     _require(model.config, "_attn_implementation")
     transformers.AttentionInterface.register(ATTENTION, attention)
     model.config._attn_implementation = ATTENTION
+
+
+def has_attention(model: Any) -> bool:
+    return model.config._attn_implementation == ATTENTION
 
 
 def let_rotary_be_a_function(model: Any) -> None:

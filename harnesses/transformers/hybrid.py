@@ -10,20 +10,19 @@ from harnesses.kernels import Kernels, StateBatch
 from harnesses.mamba import OPERATORS, Mamba, States
 from harnesses.transformers import compat
 from harnesses.transformers.attention import Unpadding
+from harnesses.transformers.dtypes import cast
 
 
 @dataclass
 class HybridForwards:
     kernels: Kernels
     config: Any
-    router_dtype: torch.dtype
 
     def by_kind(self) -> dict[str, Any]:
         """Each kind of module's forward pass, and the operators that it calls."""
         return {
             "Mamba2Mixer": (self.mamba, OPERATORS),
             "NemotronHMLP": (self.mlp, ["squared_relu"]),
-            "TopKRouter": (self.router, ["route"]),
             "NemotronHExperts": (self.experts, ["experts", "combine"]),
         }
 
@@ -34,7 +33,8 @@ class HybridForwards:
             raise ValueError("a Mamba cache has one state for each row: pack with use_cache=False")
         states = None if cache is None else self._states(module, cache, x)
         convolution = module.conv1d.weight, module.conv1d.bias
-        mamba = Mamba(*convolution, module.A_log, module.D, module.dt_bias, module.norm.weight)
+        parameters = *convolution, module.A_log, module.D, module.dt_bias, module.norm.weight
+        mamba = Mamba(*map(cast, parameters))
         rows = module.in_proj(x)[unpadding.queries]
         mixed = x.new_zeros((*x.shape[:2], len(mamba.norm_weight)))
         mixed[unpadding.queries] = mamba.mix(self.kernels, self.config, rows, batch, states)
@@ -53,18 +53,8 @@ class HybridForwards:
         up = module.up_proj(x)
         return module.down_proj(self.kernels.squared_relu(up.flatten(0, -2)).view(up.shape))
 
-    def router(self, module: Any, x: Tensor, **forced: Tensor) -> tuple[Any, ...]:
-        choice = module.top_k, self.config.norm_topk_prob, self.router_dtype
-        sigmoid = {
-            "sigmoid_bias": module.e_score_correction_bias,
-            "scale": self.config.routed_scaling_factor,
-        }
-        return None, *self.kernels.route(
-            x.flatten(0, -2), module.weight, *choice, **sigmoid, **forced
-        )
-
     def experts(self, module: Any, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
-        weights = module.up_proj, module.down_proj
+        weights = cast(module.up_proj), cast(module.down_proj)
         return self.kernels.combine(self.kernels.experts(x, ids, probs, *weights, "squared_relu"))
 
 

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+from harnesses.forwards import refuse, replace_forward
 from harnesses.kernels import Kernels
+from harnesses.kernels.route import router_logits
 from harnesses.models.architecture import check_invariant, rotary_table
 from harnesses.models.hybrid import is_hybrid
-from harnesses.transformers import compat
-from harnesses.transformers.attention import find_tokens, invariant_attention
+from harnesses.transformers import compat, coverage
+from harnesses.transformers.attention import find_tokens, invariant_attention, positions_of
+from harnesses.transformers.dtypes import cast, follow_dtypes
 from harnesses.transformers.hybrid import HybridForwards, narrow_routers
 
 
@@ -18,9 +21,23 @@ def make_invariant(model: Any) -> None:
     """Make a causal language model's logits independent of batching, padding and caching.
 
     It changes this model alone, in place, and leaves its parameters and their names as they are,
-    except that a hybrid's routers take the model's dtype.
+    except that a hybrid's routers take the model's dtype. A module that the kernels do not cover
+    raises `ValueError`: here, or in the next forward pass if it is added later.
     """
+    model = coverage.unwrap(model)
     install(model, Kernels())
+    model.base_model.register_forward_pre_hook(partial(_guard, model))
+
+
+def _guard(model: Any, *_: Any) -> None:
+    if torch.compiler.is_compiling():
+        _refuse_compiling()
+    refuse(coverage.lost(model))
+
+
+@torch.compiler.disable
+def _refuse_compiling() -> None:
+    raise ValueError("torch.compile is free to round differently. Run an invariant model eagerly.")
 
 
 def install(
@@ -28,7 +45,9 @@ def install(
 ) -> set[str]:
     """Return the operators that every forward pass will now call."""
     compat.check_version()
+    refuse(coverage.uncovered(model))
     check_invariant(model.config)
+    refuse(coverage.tensor_parallel(model))
     compat.drop_hub_kernels(model)
     forwards = Forwards(kernels, model.config, slices, router_dtype)
     by_kind: dict[str, Any] = {
@@ -41,7 +60,7 @@ def install(
         "Experts": (forwards.experts, ["experts", "combine"]),
     }
     if is_hybrid(model.config):
-        by_kind |= HybridForwards(kernels, model.config, router_dtype).by_kind()
+        by_kind |= HybridForwards(kernels, model.config).by_kind()
         narrow_routers(model)
     else:
         compat.let_rotary_be_a_function(model)
@@ -52,10 +71,11 @@ def install(
             kind = "RowParallel"
         if kind is not None:
             forward, called = by_kind[kind]
-            module.forward = partial(forward, module)
+            replace_forward(module, forward)
             operators.update(called)
     compat.use_attention(model, invariant_attention)
     model.base_model.register_forward_pre_hook(forwards.describe_batch, with_kwargs=True)
+    follow_dtypes(model)
     return operators
 
 
@@ -72,22 +92,35 @@ class Forwards:
     slices: int
     router_dtype: torch.dtype
     tables: dict[torch.device, torch.Tensor] = field(default_factory=dict)
+    asked_for_router_logits: bool = False
 
     def describe_batch(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("output_router_logits"):
-            raise ValueError("the invariant router keeps no logits: unset output_router_logits")
-        named = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False))
-        return args, kwargs | {"unpadding": find_tokens(self.kernels, named | kwargs)}
+        inputs = compat.by_name(model, args, kwargs)
+        inputs["unpadding"] = unpadding = find_tokens(self.kernels, inputs)
+        if inputs.get("position_ids") is None and inputs.get("attention_mask") is not None:
+            inputs["position_ids"] = positions_of(inputs["attention_mask"], unpadding)
+        usual = getattr(self.config, "output_router_logits", False)
+        self.asked_for_router_logits = inputs.get("output_router_logits", usual)
+        return (), inputs
 
     def linear(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        return self.kernels.linear(_rows(x), module.weight, module.bias).unflatten(0, x.shape[:-1])
+        y = self.kernels.linear(_rows(cast(x)), cast(module.weight), cast(module.bias))
+        # As torch's linear does: changing a view in place would drop FSDP2's backward hook.
+        return torch.ops.aten._unsafe_view(y.contiguous(), (*x.shape[:-1], y.shape[1]))
 
     def row_parallel_linear(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        y = self.kernels.row_parallel_linear(_rows(x), module.weight, module.bias, self.slices)
+        parameters = cast(module.weight), cast(module.bias)
+        y = self.kernels.row_parallel_linear(_rows(cast(x)), *parameters, self.slices)
         return y.unflatten(0, x.shape[:-1])
 
     def rms_norm(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        y = self.kernels.rms_norm(_rows(x), module.weight, module.variance_epsilon)
+        weight = module.weight
+        if x.itemsize > weight.itemsize:
+            raise ValueError(
+                f"A norm in {weight.dtype} got {x.dtype}, so a sum before it was not rounded. "
+                "Give FSDP2 an output_dtype only on whole decoder layers and on the model."
+            )
+        y = self.kernels.rms_norm(_rows(cast(x)), cast(weight), module.variance_epsilon)
         return y.reshape(x.shape)
 
     def rotary(self, module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[Any, None]:
@@ -106,14 +139,19 @@ class Forwards:
         return module.down_proj(activated.unflatten(0, x.shape[:-1]))
 
     def router(self, module: Any, x: torch.Tensor, **forced: torch.Tensor) -> tuple[Any, ...]:
-        normalize = compat.router_normalizes(self.config)
-        probs, ids = self.kernels.route(
-            _rows(x), module.weight, module.top_k, normalize, self.router_dtype, **forced
-        )
-        return compat.router_output(self.config, probs, ids)
+        rows, weight, options = _rows(x), cast(module.weight), dict[str, Any](forced)
+        if is_hybrid(self.config):
+            options["sigmoid_bias"] = module.e_score_correction_bias
+            options["scale"] = self.config.routed_scaling_factor
+        choice = module.top_k, compat.router_normalizes(self.config), self.router_dtype
+        probs, ids = self.kernels.route(rows, weight, *choice, **options)
+        # A checkpointed layer must be recomputed as it ran, whatever later passes asked for.
+        wanted = self.asked_for_router_logits or torch.is_grad_enabled()
+        logits = router_logits(rows, weight, torch.float32) if wanted else None
+        return compat.router_output(self.config, probs, ids, logits)
 
     def experts(
         self, module: Any, x: torch.Tensor, ids: torch.Tensor, probs: torch.Tensor
     ) -> torch.Tensor:
-        outputs = self.kernels.experts(x, ids, probs, module.gate_up_proj, module.down_proj)
-        return self.kernels.combine(outputs)
+        weights = cast(module.gate_up_proj), cast(module.down_proj)
+        return self.kernels.combine(self.kernels.experts(x, ids, probs, *weights))

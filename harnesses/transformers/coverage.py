@@ -1,0 +1,92 @@
+"""What the invariant kernels cover of a Transformers model, and whether one has them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from harnesses.forwards import (
+    is_one_of,
+    is_patched,
+    is_replaced,
+    lacking,
+    origin,
+    patched_over,
+    unknown,
+)
+from harnesses.transformers import compat
+
+WRAPPERS = nn.parallel.DistributedDataParallel, FullyShardedDataParallel, CheckpointWrapper
+PARTS = nn.Linear, nn.Embedding, nn.Conv1d, nn.SiLU, nn.Identity, nn.ModuleList
+# The classes that these may come from, by the start of their full names.
+KNOWN = (
+    "transformers.models.",
+    "transformers.activations.",
+    *(origin(kind) for kind in (*WRAPPERS, *PARTS)),
+)
+
+
+def unwrap(model: Any) -> Any:
+    while is_one_of(model, *WRAPPERS):
+        model = next(model.children())
+    return model
+
+
+def uncovered(model: Any) -> Iterator[str]:
+    """The modules of an unwrapped model that the kernels can neither replace nor leave alone."""
+    if not isinstance(model, PreTrainedModel):
+        yield unknown("", model)
+        return
+    for path, module in model.named_modules():
+        if module is not model and not origin(type(module)).startswith(KNOWN):
+            yield unknown(path, module)
+        # A patched linear may be an adapter. Accelerate's patch only moves tensors between devices.
+        elif isinstance(module, nn.Linear) and is_patched(module) and not _is_dispatched(module):
+            yield patched_over(path)
+
+
+def _is_dispatched(module: Any) -> bool:
+    return hasattr(module, "_hf_hook")
+
+
+def tensor_parallel(model: Any) -> Iterator[str]:
+    """FSDP2's parameters are DTensors only between passes, so there the kernels do the refusing."""
+    if not any(isinstance(module, FSDPModule) for module in model.modules()):
+        for name, parameter in model.named_parameters():
+            if isinstance(parameter, DTensor):
+                yield (
+                    f"{name} is a DTensor, and the invariant stack does not cover tensor "
+                    "parallelism in Transformers. Shard the model with FSDP2 alone."
+                )
+
+
+def lost(model: Any) -> Iterator[str]:
+    """Where a model never had the kernels, or something has since taken their place."""
+    if found := list(uncovered(model)):
+        yield from found
+        return
+    for path, module in model.named_modules():
+        if compat.module_kind(module) is not None and not is_replaced(module):
+            yield lacking(path)
+    if not compat.has_attention(model):
+        yield lacking("Attention")
+    if getattr(model.config, "logits_scaling", 1) != 1 and _widens(getattr(model, "lm_head", None)):
+        yield (
+            "lm_head has an output_dtype of its own, so its logits would be scaled without "
+            "rounding. Shard it with the model, and not by itself."
+        )
+
+
+def _widens(module: Any) -> bool:
+    policy = module._get_fsdp_state()._mp_policy if isinstance(module, FSDPModule) else None
+    return policy is not None and policy.output_dtype not in (None, policy.param_dtype)
+
+
+def gaps(model: Any) -> Iterator[str]:
+    model = unwrap(model)
+    yield from lost(model)
+    yield from tensor_parallel(model)
