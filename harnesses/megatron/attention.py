@@ -1,11 +1,12 @@
 """Feed Megatron's padded, packed and paged batches to the attention kernel."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from certify.protocol import UsageError
+from harnesses.forwards import Invariant
 from harnesses.kernels import AttentionBatch, Kernels
 from harnesses.megatron.compat import layers, require
 from harnesses.megatron.reuse import reused
@@ -14,8 +15,23 @@ from harnesses.megatron.reuse import reused
 def use_attention(module: Any, kernels: Kernels) -> None:
     """Put the kernel where a self-attention layer calls FlashAttention or its core attention."""
     require(module, "flash_decode_and_prefill", "get_softmax_scale")
-    module.core_attention.forward = partial(_uncached, kernels, module)
-    module.flash_decode_and_prefill = partial(_paged, kernels, module)
+    module.core_attention.forward = Invariant(_uncached, kernels, module)
+    module.flash_decode_and_prefill = Invariant(_paged, kernels, module)
+
+
+def check_mask(mask: Tensor | None) -> None:
+    """The kernel reads no mask, so refuse one that hides an earlier token from a real one."""
+    if mask is None:
+        return
+    if mask.dim() == 2:  # As in Transformers: [batch, length], and true at real tokens.
+        mask = (mask == 0)[:, None, :]
+    hidden = mask.bool().expand(*mask.shape[:-2], mask.shape[-1], -1)
+    real = ~hidden.diagonal(0, -2, -1)
+    if (hidden.tril().any(-1) & real).any():
+        raise UsageError(
+            "attention_mask hides earlier tokens, as left padding does, but invariant attention "
+            "is plainly causal. Pad on the right, or pack with packed_seq_params."
+        )
 
 
 def self_attention(
@@ -26,9 +42,12 @@ def self_attention(
     attention_mask: Tensor | None = None,
     inference_context: Any = None,
     packed_seq_params: Any = None,
+    attention_bias: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """The layer's forward pass with our RoPE, on [length, batch, hidden]. It is always causal."""
+    if attention_bias is not None:
+        raise UsageError("Invariant attention does not cover attention_bias. Leave it out.")
     context = inference_context
     q, k, v = module.get_query_key_value_tensors(hidden)
     length, batch = q.shape[:2]

@@ -12,6 +12,7 @@ from megatron.core import tensor_parallel as parallel
 from torch import Tensor
 from torch.nn.functional import pad
 
+from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.kernels.gradients import differentiable
 from harnesses.megatron.compat.layers import announce_use, expert_linears, expert_weights
@@ -28,8 +29,25 @@ class Mixture:
     groups: Any
     slices: int  # Of the experts' second linear, over all ranks.
 
-    def forward(self, layer: Any, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-        probs, ids = layer.router(hidden)
+    def forward(
+        self,
+        layer: Any,
+        hidden: Tensor,
+        intermediate_tensors: Any = None,
+        padding_mask: Tensor | None = None,
+        input_ids: Tensor | None = None,  # Only hash routing reads these.
+        packed_seq_params: Any = None,
+        replay_topk_idx: Tensor | None = None,
+    ) -> tuple[Tensor, None]:
+        if intermediate_tensors is not None:
+            raise UsageError(
+                "The invariant MoE layer runs in one piece. Remove moe_router and moe_preprocess "
+                "from cuda_graph_modules."
+            )
+        padding = None if padding_mask is None else padding_mask.T.bool()
+        probs, ids = layer.router(
+            hidden, ids=replay_topk_idx, padding_mask=padding, packed_seq_params=packed_seq_params
+        )
         x, tp = hidden.flatten(0, 1), self.groups.tp
         # Without sequence parallelism all TP ranks have the same rows, so each takes a share.
         shared = tp.size() > 1 and not layer.config.sequence_parallel
@@ -99,10 +117,13 @@ def _operand(experts: Any, linear: str) -> Tensor:
 
 
 def pack(experts: Any) -> None:
-    """Move the experts' weights next to each other, so that `stacked` copies nothing."""
+    """Move the experts' weights next to each other, so that `stacked` copies nothing.
+
+    Weights that lie in a larger buffer stay there: that is where the distributed optimizer writes.
+    """
     for linear in LINEARS:
         weights = expert_weights(experts, linear)
-        if not _adjacent(weights):
+        if not _adjacent(weights) and not any(map(_in_a_buffer, weights)):
             for weight, place in zip(weights, stacked([it.data for it in weights]), strict=True):
                 weight.data = place
     if weights[0].is_cuda:
@@ -116,6 +137,10 @@ def stacked(weights: list[Any]) -> Tensor:
     first = weights[0].detach()
     view = first.as_strided((len(weights), *first.shape), (first.numel(), *first.stride()))
     return differentiable(lambda *_: view, lambda grad, *_: grad.unbind(), *weights)
+
+
+def _in_a_buffer(weight: Tensor) -> bool:
+    return hasattr(weight, "main_grad") or weight.untyped_storage().nbytes() > weight.nbytes
 
 
 def _adjacent(weights: list[Any]) -> bool:

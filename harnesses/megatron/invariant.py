@@ -6,64 +6,22 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel as parallel
-from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from certify.protocol import UsageError
 from harnesses import mamba
+from harnesses.forwards import autocast_dtype, refuse, replace_forward
 from harnesses.kernels import Kernels
-from harnesses.megatron.attention import self_attention, use_attention
+from harnesses.megatron import coverage
+from harnesses.megatron.attention import check_mask, self_attention, use_attention
 from harnesses.megatron.compat.layers import widen_bias
 from harnesses.megatron.experts import Mixture, pack
 from harnesses.megatron.groups import gatherer
-from harnesses.megatron.hybrid import arithmetic_settings, mamba_forward
+from harnesses.megatron.hybrid import mamba_forward
+from harnesses.megatron.router import router_forward
 from harnesses.models.architecture import check_invariant, rotary_table
 from harnesses.models.hybrid import is_hybrid
-
-# Settings of a `TransformerConfig` that change the arithmetic, and the value that we cover.
-COVERED = {
-    "normalization": "RMSNorm",
-    "gated_linear_unit": True,
-    "activation_func": torch.nn.functional.silu,
-    "activation_func_clamp_value": None,
-    "activation_func_tanh_clamp_scale": None,
-    "add_bias_linear": False,
-    "attention_dropout": 0,
-    "attention_output_gate": False,
-    "attn_logit_softcapping": None,
-    "context_parallel_size": 1,
-    "enable_mhc_connections": False,
-    "experimental_attention_variant": None,
-    "fp32_residual_connection": False,
-    "fp4": None,
-    "fp8": None,
-    "glu_linear_offset": 0,
-    "hidden_dropout": 0,
-    "layernorm_zero_centered_gamma": False,
-    "moe_apply_probs_on_input": False,
-    "moe_aux_loss_coeff": 0,
-    "moe_expert_capacity_factor": None,
-    "moe_input_jitter_eps": None,
-    "moe_latent_size": None,
-    "moe_mlp_glu_interleave_size": None,
-    "moe_num_hash_layers": 0,
-    "moe_router_enable_expert_bias": False,
-    "moe_router_force_load_balancing": False,
-    "moe_router_num_groups": None,
-    "moe_router_score_function": "softmax",
-    "moe_router_topk_scaling_factor": None,
-    "moe_shared_expert_intermediate_size": None,
-    "moe_shortcut_connection": False,
-    "moe_z_loss_coeff": None,
-    "mtp_num_layers": None,
-    "multi_latent_attention": False,
-    "no_rope_freq": None,
-    "qk_l2_norm": False,
-    "rotary_interleaved": False,
-    "softmax_type": "vanilla",
-    "wide_residual": None,
-    "window_size": None,
-}
 
 
 def make_invariant(
@@ -71,15 +29,31 @@ def make_invariant(
 ) -> None:
     """Make a model's logits independent of batching, packing, caching, EP and PP.
 
-    Call it on each rank, once the model is on its device. It changes this model alone, in place,
-    and keeps its parameters and their names. `architecture` is the model's Transformers config.
+    Call it on each rank, once the model is on its device. `model` may be wrapped, or a list of
+    chunks. It changes this model alone, in place, and keeps its parameters and their names.
+    `architecture` is the model's Transformers config. A module or a setting that the kernels do
+    not cover raises `ValueError`; a module that is added later does so in the next forward pass.
+
     Models agree whatever their TP if they share `slices`, a common multiple of their TP sizes, and
     `expert_slices`, the same for expert TP. The defaults are this model's own sizes.
     """
-    model = unwrap_model(model)
-    groups = model.pg_collection
-    slices, expert_slices = slices or groups.tp.size(), expert_slices or groups.expt_tp.size()
-    install(model, architecture, Kernels(), slices, expert_slices)
+    chunks = unwrap_model(list(model) if isinstance(model, list | tuple) else [model])
+    if not chunks:
+        raise UsageError("make_invariant got an empty list. Pass the model's chunks.")
+    check_invariant(architecture)
+    for chunk in chunks:  # A refusal changes none of them.
+        refuse(coverage.uncovered(chunk, architecture))
+    for chunk in chunks:
+        groups = chunk.pg_collection
+        sizes = slices or groups.tp.size(), expert_slices or groups.expt_tp.size()
+        install(chunk, architecture, Kernels(), *sizes)
+        chunk.decoder.register_forward_pre_hook(partial(_guard, chunk), with_kwargs=True)
+
+
+def _guard(model: Any, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    refuse(coverage.gaps(model))
+    if kwargs.get("inference_context") is None and kwargs.get("packed_seq_params") is None:
+        check_mask(kwargs.get("attention_mask"))
 
 
 def install(
@@ -87,61 +61,34 @@ def install(
 ) -> set[str]:
     """Return the operators that every forward pass will now call on this rank."""
     check_invariant(architecture)
+    refuse(coverage.uncovered(model, architecture))
     config, groups = model.config, model.pg_collection
-    hybrid = is_hybrid(architecture)
-    for name, value in (COVERED | (arithmetic_settings(architecture) if hybrid else {})).items():
-        if (found := getattr(config, name)) != value:
-            raise ValueError(f"The invariant stack does not cover {name}={found}. Use {value}.")
     if slices % groups.tp.size() or expert_slices % groups.expt_tp.size():
         raise ValueError("slices must be a multiple of TP, and expert_slices of expert TP.")
-    forwards = Forwards(kernels, config, groups.tp, slices)
-    mixture = Mixture(kernels, groups, expert_slices)
+    forwards, hybrid = Forwards(kernels, config, groups.tp, slices), is_hybrid(architecture)
     table = None if hybrid else rotary_table(architecture, next(model.parameters()).device)
+    positional = [] if hybrid else ["rope"]
+    by_kind: dict[str, Any] = {
+        "rms_norm": (forwards.rms_norm, []),
+        "column_linear": (forwards.column_linear, []),
+        "row_linear": (forwards.row_linear, []),
+        "output_layer": (forwards.output_layer, []),
+        "mlp": (forwards.mlp, ["swiglu" if config.gated_linear_unit else "squared_relu"]),
+        "attention": (partial(self_attention, kernels, table), ["attention", *positional]),
+        "mamba": (partial(mamba_forward, kernels, architecture), mamba.OPERATORS),
+        "router": (partial(router_forward, kernels), ["route"]),
+        "mixture": (Mixture(kernels, groups, expert_slices).forward, ["experts", "combine"]),
+    }
     operators = {"linear", "rms_norm", "row_parallel_linear"}
-
-    def replace(module: Any, forward: Any) -> None:
-        module.forward = partial(forward, module)
-
-    def replace_mlp(mlp: Any) -> None:
-        replace(mlp, forwards.mlp)
-        replace(mlp.linear_fc1, forwards.column_linear)
-        replace(mlp.linear_fc2, forwards.row_linear)
-        operators.add("swiglu" if config.gated_linear_unit else "squared_relu")
-
-    norms = [getattr(model.decoder, "final_norm" if hybrid else "final_layernorm", None)]
-    # A hybrid's layer is a Mamba layer, or half of a GPT's.
-    for layer in model.decoder.layers:
-        if hasattr(layer, "mixer"):
-            norms.append(layer.norm)
-            replace(layer.mixer, partial(mamba_forward, kernels, architecture))
-            replace(layer.mixer.in_proj, forwards.column_linear)
-            replace(layer.mixer.out_proj, forwards.row_linear)
-            operators.update(mamba.OPERATORS)
-            continue
-        attention, mlp = layer.self_attention, layer.mlp
-        norms += [layer.input_layernorm, layer.pre_mlp_layernorm]
-        if not isinstance(attention, IdentityOp):
-            norms += [attention.q_layernorm, attention.k_layernorm]
-            use_attention(attention, kernels)
-            replace(attention, partial(self_attention, kernels, table))
-            replace(attention.linear_qkv, forwards.column_linear)
-            replace(attention.linear_proj, forwards.row_linear)
-            operators |= {"attention"} if hybrid else {"attention", "rope"}
-        if layer.is_moe_layer:
-            pack(mlp.experts)
-            replace(mlp, mixture.forward)
-            replace(mlp.router, forwards.router)
-            operators |= {"route", "experts", "combine"}
-            if hybrid:
-                replace_mlp(mlp.shared_experts)
-                widen_bias(mlp.router)
-        elif not isinstance(mlp, IdentityOp):
-            replace_mlp(mlp)
-    for norm in norms:
-        if hasattr(norm, "weight"):
-            replace(norm, forwards.rms_norm)
-    if model.post_process:
-        replace(model.output_layer, forwards.output_layer)
+    for kind, module in coverage.places(model):
+        forward, called = by_kind[kind]
+        replace_forward(module, forward)
+        operators.update(called)
+        if kind == "attention":
+            use_attention(module, kernels)
+        elif kind == "mixture":
+            pack(module.experts)
+            widen_bias(module.router)
     model.position_embedding_type = "none"  # Attention has its own table.
     return operators
 
@@ -199,20 +146,15 @@ class Forwards:
             activated = self.kernels.squared_relu(_rows(both))
         return module.linear_fc2(activated.unflatten(0, both.shape[:-1]))
 
-    def router(self, module: Any, x: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        dtype = torch.float64 if self.config.moe_router_dtype == "fp64" else torch.float32
-        normalize = not self.config.moe_router_pre_softmax
-        forced = () if ids is None else (ids,)
-        route = self.kernels.route
-        if self.config.moe_router_enable_expert_bias:
-            scale = self.config.moe_router_topk_scaling_factor
-            route = partial(route, sigmoid_bias=module.expert_bias, scale=scale)
-        return route(_rows(x), module.weight, module.topk, normalize, dtype, *forced)
-
     def _normalized(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.kernels.rms_norm(_rows(x), weight, self.config.layernorm_epsilon).view(x.shape)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, scattered: bool) -> Tensor:
+        if (asked := autocast_dtype(x)) not in (None, weight.dtype):
+            raise UsageError(
+                f"Autocast asks for {asked}, but the model is in {weight.dtype}. Build it in "
+                f"{asked}, and leave float32 weights to Megatron's optimizer."
+            )
         if scattered:
             x = parallel.gather_from_sequence_parallel_region(x, True, self.tp)
         elif self.tp.size() > 1:

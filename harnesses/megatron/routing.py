@@ -64,7 +64,7 @@ class Routers:
 
     def _replay(self, router: Any, ids: Tensor, args: Any, kwargs: Any) -> Any:
         if self.invariant:
-            return router.forward(args[0], ids)
+            return router.forward(*args, **kwargs | {"ids": ids})
         replay = RouterReplay()
         RouterReplay.global_router_replay_instances.remove(replay)
         replay.set_target_indices(ids)

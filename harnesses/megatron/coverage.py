@@ -1,0 +1,221 @@
+"""What the invariant kernels cover of a Megatron model, and whether one has them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.ssm.mamba_layer import MambaLayer
+from megatron.core.ssm.mamba_mixer import MambaMixer
+from megatron.core.transformer import TransformerLayer
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
+from megatron.core.utils import unwrap_model
+from torch.distributed.tensor import DTensor
+
+from harnesses.forwards import is_patched, is_replaced, lacking, origin, patched_over, unknown
+from harnesses.megatron.hybrid import arithmetic_settings
+from harnesses.models.hybrid import is_hybrid
+
+# Settings of a `TransformerConfig` that change a result or a gradient, and the value that we cover.
+COVERED = {
+    "activation_func": torch.nn.functional.silu,
+    "activation_func_clamp_value": None,
+    "activation_func_tanh_clamp_scale": None,
+    "add_bias_linear": False,
+    "attention_dropout": 0,
+    "attention_output_gate": False,
+    "attn_logit_softcapping": None,
+    "context_parallel_size": 1,
+    "defer_embedding_wgrad_compute": False,
+    "delay_wgrad_compute": False,
+    "dynamic_context_parallel": False,
+    "enable_mhc_connections": False,
+    "experimental_attention_variant": None,
+    "expert_gtp_weight_remat_size": 1,
+    "fp32_residual_connection": False,
+    "fp4": None,
+    "fp8": None,
+    "gated_linear_unit": True,
+    "glu_linear_offset": 0,
+    "gtp_weight_remat_size": 1,
+    "hidden_dropout": 0,
+    "inference_fuse_tp_communication": False,
+    "layernorm_zero_centered_gamma": False,
+    "moe_apply_probs_on_input": False,
+    "moe_expert_capacity_factor": None,
+    "moe_expert_rank_capacity_factor": None,
+    "moe_input_jitter_eps": None,
+    "moe_latent_size": None,
+    "moe_megakernel_backend": None,
+    "moe_mlp_glu_interleave_size": None,
+    "moe_num_hash_layers": 0,
+    "moe_router_enable_expert_bias": False,
+    "moe_router_force_biased": None,
+    "moe_router_force_load_balancing": False,
+    "moe_router_group_topk": None,
+    "moe_router_num_groups": None,
+    "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": None,
+    "moe_shared_expert_glu_interleave_size": None,
+    "moe_shared_expert_intermediate_size": None,
+    "moe_shortcut_connection": False,
+    "moe_single_grouped_weight": False,
+    "moe_virtual_expert_load_balance": False,
+    "mtp_num_layers": None,
+    "multi_latent_attention": False,
+    "no_rope_freq": None,
+    "normalization": "RMSNorm",
+    "overlap_dispatch_backward_with_experts_wgrad": False,
+    "overlap_moe_expert_parallel_comm": False,
+    "qk_clip": False,
+    "qk_l2_norm": False,
+    "quant_recipe": None,
+    "rotary_interleaved": False,
+    "softmax_type": "vanilla",
+    "use_kitchen": False,
+    "wide_residual": None,
+    "window_size": None,
+}
+ZERO_IS_OFF = "mtp_num_layers", "moe_router_num_groups", "moe_router_group_topk"
+REROUTING = "sinkhorn", "quantile_balancing"  # These balance the load by choosing other experts.
+# The classes that a model's modules may come from, by the start of their full names.
+KNOWN = (
+    "megatron.core.",
+    "transformer_engine.",
+    "mamba_ssm.",
+    *(origin(getattr(torch.nn, it)) for it in ("Module", "RMSNorm", "Dropout", "Identity", "SiLU")),
+)
+Place = tuple[str, Any]  # The name of one of our forward passes, and a module that takes it.
+
+
+def uncovered(model: Any, architecture: Any) -> Iterator[str]:
+    """What an unwrapped model has or does that the kernels would leave out."""
+    yield from _unknown_modules(model)
+    hybrid = is_hybrid(architecture)
+    if hybrid != isinstance(model, HybridModel):
+        yield (
+            f"The model is a {type(model).__name__}, but the architecture is "
+            f"{architecture.model_type!r}. Pass the Transformers config of this model."
+        )
+    for name, value in (COVERED | (arithmetic_settings(architecture) if hybrid else {})).items():
+        if (found := getattr(model.config, name)) != value and (found or name not in ZERO_IS_OFF):
+            yield f"The invariant stack does not cover {name}={found}. Use {value}."
+    if (balancing := model.config.moe_router_load_balancing_type) in REROUTING:
+        yield (
+            f"The invariant stack does not cover moe_router_load_balancing_type={balancing}. "
+            "Use none, or an auxiliary loss."
+        )
+    yield from _other_positions(model, architecture)
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            yield (
+                f"{name} is a DTensor, which the invariant stack does not cover in Megatron. "
+                "Use DistributedDataParallel."
+            )
+
+
+def _other_positions(model: Any, architecture: Any) -> Iterator[str]:
+    """The kernels take RoPE from the architecture, so the model must have had the same."""
+    found: dict[str, Any] = {"RoPE": hasattr(model, "rotary_pos_emb")}
+    wanted: dict[str, Any] = {"RoPE": not is_hybrid(architecture)}
+    if found["RoPE"] and wanted["RoPE"]:
+        found |= {"rotary_base": model.rotary_base, "rotary_percent": model.rotary_percent}
+        wanted |= {"rotary_base": architecture.rope_parameters["rope_theta"], "rotary_percent": 1}
+    for name, value in wanted.items():
+        if found[name] != value:
+            yield (
+                f"The model has {name}={found[name]}, but its architecture has {value}. "
+                "Pass the Transformers config of this model."
+            )
+
+
+def _unknown_modules(model: Any) -> Iterator[str]:
+    if not isinstance(model, GPTModel | HybridModel):
+        yield unknown("", model)
+        return
+    for path, module in model.named_modules():
+        if module is not model and not origin(type(module)).startswith(KNOWN):
+            yield unknown(path, module)
+            return  # `places` could not walk what is left.
+    for kind, module in places(model):
+        if kind == "unknown":
+            yield unknown(_path(model, module), module)
+        elif is_patched(module):
+            yield patched_over(_path(model, module))
+
+
+def places(model: Any) -> Iterator[Place]:
+    """Every module whose forward pass the kernels replace, and any that is "unknown" there."""
+    for layer in model.decoder.layers:
+        if isinstance(layer, MambaLayer):
+            yield from _mamba(layer)
+        elif isinstance(layer, TransformerLayer):  # In a hybrid, it has only one of the two.
+            yield from _attention(layer)
+            yield from _feed_forward(layer)
+        else:
+            yield "unknown", layer
+    for name in "final_norm", "final_layernorm":
+        yield from _norms(getattr(model.decoder, name, None))
+    if model.post_process:
+        yield "output_layer", model.output_layer
+
+
+def _mamba(layer: Any) -> Iterator[Place]:
+    mixer = layer.mixer
+    if not isinstance(mixer, MambaMixer) or not mixer.rmsnorm or mixer.norm_before_gate:
+        yield "unknown", mixer
+        return
+    yield from _norms(layer.norm)
+    yield from [("mamba", mixer), ("column_linear", mixer.in_proj), ("row_linear", mixer.out_proj)]
+
+
+def _attention(layer: Any) -> Iterator[Place]:
+    attention = layer.self_attention
+    yield from _norms(layer.input_layernorm)
+    if isinstance(attention, SelfAttention):
+        yield from _norms(attention.q_layernorm, attention.k_layernorm)
+        yield "attention", attention
+        yield from [("column_linear", attention.linear_qkv), ("row_linear", attention.linear_proj)]
+    elif not isinstance(attention, IdentityOp):
+        yield "unknown", attention
+    if not isinstance(layer.cross_attention, IdentityOp):
+        yield "unknown", layer.cross_attention
+
+
+def _feed_forward(layer: Any) -> Iterator[Place]:
+    mlp = layer.mlp
+    yield from _norms(layer.pre_mlp_layernorm)
+    if layer.is_moe_layer:
+        yield from [("mixture", mlp), ("router", mlp.router)]
+        mlp = mlp.shared_experts
+    if isinstance(mlp, MLP):
+        yield from [("mlp", mlp), ("column_linear", mlp.linear_fc1), ("row_linear", mlp.linear_fc2)]
+    elif not isinstance(mlp, IdentityOp | None):
+        yield "unknown", mlp
+
+
+def _norms(*norms: Any) -> Iterator[Place]:
+    """Where Transformer Engine fuses a norm into a linear, an identity is in the norm's place."""
+    for norm in norms:
+        if not isinstance(norm, IdentityOp | None):
+            plain = hasattr(norm, "weight") and getattr(norm, "bias", None) is None
+            yield "rms_norm" if plain else "unknown", norm
+
+
+def _path(model: Any, module: Any) -> str:
+    return next(path for path, it in model.named_modules() if it is module)
+
+
+def gaps(model: Any) -> Iterator[str]:
+    """Where a model never had the kernels, or something has since taken their place."""
+    model = unwrap_model(model)
+    if found := list(_unknown_modules(model)):
+        yield from found
+        return
+    for kind, module in places(model):
+        for part in [module, module.core_attention] if kind == "attention" else [module]:
+            if not is_replaced(part):
+                yield lacking(_path(model, part))
