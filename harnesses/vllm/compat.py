@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -122,13 +122,20 @@ def backends(network: Any) -> dict[str, str]:
     return found
 
 
-def around_loading(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
-    """Call these with each worker's model runner, before it builds its model and once loaded."""
+def around_loading(
+    before: Callable[[Any], None], after: Callable[[Any], None], **methods: Callable[[Any], Any]
+) -> None:
+    """Call these with each worker's model runner, before it builds its model and once loaded.
+
+    `methods` take the runner too, and an engine's `collective_rpc` reaches them by name.
+    """
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     def init_device(original: Any, wrapper: Any) -> None:
         original(wrapper)
         runner = wrapper.worker.model_runner
+        for name, method in methods.items():
+            setattr(wrapper.worker, name, partial(method, runner))
 
         def load_model(load: Any, *args: Any, **kwargs: Any) -> None:
             before(runner)
@@ -146,6 +153,16 @@ def logprob_module(device: torch.device) -> Any:
     module = importlib.import_module(f"vllm.v1.worker.{name}")
     require(module, "compute_token_logprobs")
     return module
+
+
+def logprob_users(device: torch.device) -> list[Any]:
+    """That module, and those that copied the name from it, as a GPU's prompt logprobs do.
+
+    vLLM's GPU runner also runs on a CPU. A module that is imported later copies what it finds.
+    """
+    found = logprob_module(device)
+    loaded = (it for name, it in [*sys.modules.items()] if name.startswith("vllm.v1.worker."))
+    return [found, *(it for it in loaded if "compute_token_logprobs" in vars(it))]
 
 
 def inspect_models_in_process() -> None:

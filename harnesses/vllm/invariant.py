@@ -14,7 +14,7 @@ from harnesses.kernels import Kernels
 from harnesses.limits.vllm import CURRENT, check_version
 from harnesses.models import hybrid
 from harnesses.models.architecture import MODEL_TYPES, check_invariant
-from harnesses.vllm import compat, logprobs
+from harnesses.vllm import compat, coverage, logprobs
 from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
 
 
@@ -46,7 +46,7 @@ def _attach() -> None:
 
     register_backend(AttentionBackendEnum.CUSTOM, "harnesses.vllm.attention.InvariantBackend")
     compat.wrap(EngineArgs, "create_engine_config", _configure)
-    compat.around_loading(_prepare, _install)
+    compat.around_loading(_prepare, _install, **{coverage.METHOD: coverage.worker_gaps})
 
 
 def _configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:

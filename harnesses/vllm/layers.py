@@ -10,13 +10,14 @@ from vllm.distributed import get_tp_group
 
 from certify.protocol import UsageError
 from harnesses import mamba
+from harnesses.forwards import Invariant, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.fusions import add_rms_norm, attention_into, rms_norm_rope
 from harnesses.kernels.stack import may_fuse
 from harnesses.models.architecture import rotary_table
 from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
-from harnesses.vllm import compat
+from harnesses.vllm import compat, coverage
 from harnesses.vllm.attention import PagedAttention
 from harnesses.vllm.precision import plain
 
@@ -38,6 +39,7 @@ class Layers:
 
     def install(self, network: Any) -> set[str]:
         """Return the operators that every forward pass will now call."""
+        refuse(coverage.uncovered(network))
         table: Any = None if is_hybrid(self.config) else rotary_table(self.config, self.device)
         operators = set() if table is None else {"rope"}
         for module in list(network.modules()):
@@ -45,7 +47,7 @@ class Layers:
             if kind == "attention":
                 self._install_attention(module)
             elif kind == "head":
-                module.quant_method.apply = self.head
+                module.quant_method.apply = Invariant(self.head)
                 compat.replace(network.logits_processor, "scale", 1.0)
             elif kind == "mamba":
                 module.kernels = self.kernels
@@ -53,9 +55,9 @@ class Layers:
                 if is_hybrid(self.config):  # On some devices, vLLM widens this router.
                     gate, dtype = module.gate.weight, module.shared_experts.up_proj.params_dtype
                     gate.data = gate.data.to(dtype)
-                module.forward = partial(self.mixture, module, compat.local_experts(module)[0])
+                module.forward = Invariant(self.mixture, module, compat.local_experts(module)[0])
             elif kind is not None:
-                module.forward = partial(getattr(self, kind), module)
+                replace_forward(module, getattr(self, kind))
             if kind is not None:
                 operators.update(OPERATORS.get(kind, [kind]))
 
@@ -75,7 +77,7 @@ class Layers:
                 f"{module.layer_name} has a sliding window, sinks or another back end, which the "
                 "invariant stack does not cover. Use another model or stack."
             )
-        module.impl.attend = partial(attention_into, self.kernels)
+        module.impl.attend = Invariant(attention_into, self.kernels)
 
     def linear(self, module: Any, x: Tensor) -> Any:
         return _as_linear_output(module, x, self.kernels.linear(_rows(x), *_parameters(module)))

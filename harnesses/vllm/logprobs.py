@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harnesses.forwards import Invariant, is_replaced
 from harnesses.kernels import Kernels, truncate
 from harnesses.vllm import compat
 
@@ -38,10 +39,18 @@ def install(sampler: Any, kernels: Kernels, device: torch.device) -> None:
         # With the positions, but nothing left to truncate, and no fused sampler.
         return original(logits, rows, slots, rest[0], None, None, False, False)
 
-    def token_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
-        return torch.stack([kernels.logprobs(logits, column) for column in tokens.unbind(1)], 1)
-
     compat.wrap(sampler, "add_request", add_request)
-    compat.replace(sampler.sampling_states, "apply_temperature", apply_temperature)
+    compat.replace(sampler.sampling_states, "apply_temperature", Invariant(apply_temperature))
     compat.wrap(sampler, "_sample_random", sample)
-    compat.replace(compat.logprob_module(device), "compute_token_logprobs", token_logprobs)
+    for module in compat.logprob_users(device):
+        module.compute_token_logprobs = Invariant(_token_logprobs, kernels)
+
+
+def is_installed(sampler: Any, device: torch.device) -> bool:
+    return is_replaced(sampler.sampling_states, "apply_temperature") and all(
+        is_replaced(module, "compute_token_logprobs") for module in compat.logprob_users(device)
+    )
+
+
+def _token_logprobs(kernels: Kernels, logits: Tensor, tokens: Tensor) -> Tensor:
+    return torch.stack([kernels.logprobs(logits, column) for column in tokens.unbind(1)], 1)
