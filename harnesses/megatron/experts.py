@@ -119,7 +119,7 @@ def _operand(experts: Any, linear: str) -> Tensor:
 def pack(experts: Any) -> None:
     """Move the experts' weights next to each other, so that `stacked` copies nothing.
 
-    Weights that lie in a larger buffer stay there: that is where the distributed optimizer writes.
+    Weights in the distributed optimizer's buffer stay there, or they would take memory twice.
     """
     for linear in LINEARS:
         weights = expert_weights(experts, linear)

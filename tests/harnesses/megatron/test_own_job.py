@@ -50,12 +50,26 @@ def three_steps(rank, ep):
                     model if late else invariant(model, architecture), overlap
                 )
                 if late:
+                    places = [it.data_ptr() for it in model.parameters()]
                     make_invariant([wrapped], architecture)
+                    assert [it.data_ptr() for it in model.parameters()] == places
                 assert is_invariant([wrapped])
                 results.append(train(wrapped, optimizer, (TOKENS + rank.index) % 128))
             for name, expected in results[0].items():
                 assert not torch.equal(expected, start[name]), name
                 assert all(torch.equal(bits(it[name]), bits(expected)) for it in results), name
+
+
+def tensor_parallel_loss(rank):
+    with megatron(rank, tensor_model_parallel_size=2):
+        model = invariant(gpt(tensor_model_parallel_size=2, moe_aux_loss_coeff=0.5))
+        with pytest.raises(ValueError, match="sequence_parallel=True"):
+            logits(model)
+        assert logits(model.eval()).isfinite().all()
+
+
+def test_an_auxiliary_loss_under_tp_needs_sequence_parallelism(tmp_path):
+    on_ranks(tmp_path, 2, tensor_parallel_loss)
 
 
 def bits(tensor):

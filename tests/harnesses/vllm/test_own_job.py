@@ -12,21 +12,21 @@ from harnesses import is_invariant, kernels
 from harnesses.transformers import make_invariant
 from harnesses.vllm import compat, plugin
 from tests.harnesses.kernels.checks import assert_same_bits
-from tests.harnesses.transformers.test_transformers import build
+from tests.harnesses.transformers.test_own_job import KINDS, build
 from tests.harnesses.vllm.forked import apart
 
 PROMPT = list(range(20, 60))
 ENGINE = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**22}
 
 
-def start(folder, variable, multiprocessing="0"):
+def start(folder, variable, multiprocessing="0", **options):
     from vllm import LLM
 
     os.environ.update(
         {plugin.INVARIANT: variable, "VLLM_ENABLE_V1_MULTIPROCESSING": multiprocessing}
     )
     compat.inspect_models_in_process()
-    return LLM(str(folder), **ENGINE)
+    return LLM(str(folder), **ENGINE, **options)
 
 
 def scoring(tokens):
@@ -82,8 +82,8 @@ def test_prompt_logprobs_have_the_trainers_bits_and_the_engine_says_so(folder):
     assert answers == [True, True, False]
 
 
-def ask(folder, variable, multiprocessing):
-    llm = start(folder, variable, multiprocessing)
+def ask(*arguments, **options):
+    llm = start(*arguments, **options)
     try:
         return is_invariant(llm)
     finally:
@@ -111,6 +111,14 @@ def ask_asynchronously(folder):
 
 def test_an_engine_without_the_variable_is_not_invariant(folder):
     assert apart(ask, folder, "0", "0") is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [it for it in KINDS if it != "qwen3"])
+def test_every_family_is_found_invariant(tmp_path, kind):
+    build(kind).bfloat16().save_pretrained(tmp_path)
+    hybrid = {"enable_prefix_caching": False, "max_model_len": 64} if kind == "hybrid" else {}
+    assert apart(ask, tmp_path, "1", "0", **hybrid) is True
 
 
 @pytest.mark.slow
