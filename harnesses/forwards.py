@@ -27,8 +27,7 @@ def is_patched(module: Any) -> bool:
     return "forward" in vars(module) and not is_replaced(module)
 
 
-@cache
-def origin(kind: type) -> str:
+def _origin(kind: type) -> str:
     """The full name of the class that defines a module type's forward pass.
 
     A subclass that keeps it computes the same, and so does the subclass that FSDP2 makes.
@@ -36,6 +35,9 @@ def origin(kind: type) -> str:
     written = (it for it in kind.__mro__ if FSDPModule not in it.__bases__)
     owner = next(it for it in written if "forward" in vars(it))
     return f"{owner.__module__}.{owner.__name__}"
+
+
+origin: Callable[[type], str] = cache(_origin)
 
 
 def is_one_of(module: Any, *kinds: type) -> bool:

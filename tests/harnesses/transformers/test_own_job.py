@@ -173,6 +173,14 @@ def test_is_invariant_tells_models_apart(kind):
         is_invariant("a name")
 
 
+def test_a_deep_copy_keeps_the_kernels_and_has_its_own_weights():
+    model = in_bf16("qwen3_moe")
+    reference, expected = copy.deepcopy(model), logits(model)
+    patch_a_linear(model)
+    model.model.norm.weight.data.zero_()
+    assert_same_bits(logits(reference), expected)
+
+
 def test_layers_may_be_wrapped_for_checkpointing_before_or_after():
     expected, early, late = logits(in_bf16("qwen3")), build("qwen3").bfloat16(), in_bf16("qwen3")
     for layers in early.model.layers, late.model.layers:
