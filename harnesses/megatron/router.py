@@ -10,7 +10,6 @@ from torch import Tensor
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.kernels.route import router_logits
-from harnesses.megatron.compat import patched
 from harnesses.megatron.compat.losses import has_losses, with_losses
 
 
@@ -46,6 +45,5 @@ def router_forward(
                 "with sequence_parallel=True. Set that, or switch the loss off."
             )
         logits = router_logits(x, router.weight, dtype).view(*hidden.shape[:2], -1)
-        with patched(kernels, "inside", True):  # No logprob depends on the losses' sums.
-            probs = with_losses(router, probs, logits, padding_mask, packed_seq_params)
+        probs = with_losses(router, probs, logits, padding_mask, packed_seq_params)
     return probs, chosen
