@@ -4,12 +4,13 @@ Nothing differs before it, in any watched row. So its operator's inputs agree, a
 those include every earlier key.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from certify.config.schema import Role
 from certify.localising.replay import Observations, Trace
 
 
@@ -21,6 +22,7 @@ class Difference:
     point: int
     first: Observations
     second: Observations
+    ignored: Collection[int] = ()  # Points that were seen, but say nothing of this difference.
 
     @property
     def bad(self) -> NDArray[np.bool_]:
@@ -34,16 +36,26 @@ class Difference:
         index = candidates[np.lexsort([self.first["position"][candidates], launches])[0]]
         return self.first[index], self.second[index]
 
-    def operators(self) -> list[tuple[int, str]]:
-        """The layers and operators between this point and the last ones that both traces show."""
+    @property
+    def by_role(self) -> dict[Role, Trace]:
+        return {self.traces[row["trace"]].role: self.traces[row["trace"]] for row in self.example}
+
+    def hidden(self) -> set[int]:
+        """This point, and those between it and the last ones that both traces show."""
         traces = [self.traces[row["trace"]] for row in self.example]
-        points, hidden, waiting = traces[0].points, {self.point}, [self.point]
+        hidden, waiting = {self.point}, [self.point]
         while waiting:
-            for read in points[waiting.pop()][3]:
-                if read not in hidden and not all(len(trace.at(read)) for trace in traces):
+            for read in traces[0].points[waiting.pop()][3]:
+                shown = read not in self.ignored and all(len(it.at(read)) for it in traces)
+                if read not in hidden and not shown:
                     hidden.add(read)
                     waiting.append(read)
-        return [(points[number][0], points[number][2]) for number in sorted(hidden)]
+        return hidden
+
+    def operators(self) -> list[tuple[int, str]]:
+        """The layers and operators of the hidden points."""
+        points = self.traces[0].points
+        return [(points[number][0], points[number][2]) for number in sorted(self.hidden())]
 
 
 def principal(operators: Sequence[str]) -> str:

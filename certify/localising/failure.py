@@ -22,6 +22,8 @@ class Failure:
     replays: list[Replay]
     drift: tuple[Role, ...] = ()  # The sides that differ from their results in an earlier trial.
     stale: bool = False  # Generation read cached keys that no job with these weights computed.
+    # If the trial ran in a new process: an earlier one's jobs, and the results that they had.
+    before: Sequence[tuple[Replay, list[Completion]]] = ()
 
 
 def first_failure(trials: Sequence[Trial], config: Config, forcing: bool) -> Failure | None:
@@ -32,8 +34,27 @@ def first_failure(trials: Sequence[Trial], config: Config, forcing: bool) -> Fai
     )
     for find in (_mismatch, _drift) if alike else (_drift, _mismatch):
         if failure := find(trials, forcing):
-            return failure
+            return replace(failure, before=_before(trials, failure, forcing))
     return None
+
+
+def both_sides(trials: Sequence[Trial], watched: dict[int, int], forcing: bool) -> list[Replay]:
+    """The last trial's generation, and its scoring."""
+    job, tied = trials[-1].scoring_job, trials[-1].scenario.tied_routers
+    return [_generating(trials, watched, forcing), Replay("training", job, watched, (), tied)]
+
+
+def _before(
+    trials: Sequence[Trial], failure: Failure, forcing: bool
+) -> list[tuple[Replay, list[Completion]]]:
+    """The first trial with a request that the failure shares."""
+    if not failure.trial.scenario.fresh_process:
+        return []
+    for index, trial in enumerate(trials):
+        if any(it.id in failure.replays[-1].watched for it in trial.scoring_job.requests):
+            results = trial.generated.completions, trial.scored.completions
+            return list(zip(both_sides(trials[: index + 1], {}, forcing), results, strict=True))
+    return []
 
 
 def _mismatch(trials: Sequence[Trial], forcing: bool) -> Failure | None:
@@ -41,11 +62,9 @@ def _mismatch(trials: Sequence[Trial], forcing: bool) -> Failure | None:
         generated, scored = trial.generated, trial.scored
         pairs = [*enumerate(scored.completions), *generated.dissent, *scored.dissent]
         if bad := first_bad((n, generated.completions[n], other) for n, other in pairs):
-            watched, tied = _watched(trial.scoring_job, bad), trial.scenario.tied_routers
-            scoring = Replay("training", trial.scoring_job, watched, (), tied)
             hit = generated.activity.events["cache_hit_tokens"] > 0
             stale = hit and index == 0 and trial.generation_job.schedule.warm
-            replays = [_generating(trials[: index + 1], watched, forcing), scoring]
+            replays = both_sides(trials[: index + 1], _watched(trial.scoring_job, bad), forcing)
             return Failure(trial, replays, stale=stale)
     return None
 

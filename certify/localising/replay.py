@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from certify.comparison.bits import common_prefix
 from certify.config.schema import Role
-from certify.protocol import Job
+from certify.protocol import Job, Request
 from certify.running.side import Merged, Side
 from certify.running.sides import Sides
 
@@ -35,6 +35,7 @@ class Replay:
     history: tuple[Job, ...] = ()  # The jobs before it, which fill the prefix cache.
     tied: bool = False
     restart: bool = False
+    sketched: tuple[int, ...] | None = None  # Watch only these positions, and sketch their values.
 
     def observed(self, sides: Sides) -> list["Trace"]:
         """The job's trace comes last. Before it are those of the rows that it may find cached."""
@@ -57,8 +58,9 @@ class Replay:
                 side.run(METHODS[self.role], _eager(job))
             return Trace(self, self._trace(side, focus))
 
-    def _trace(self, side: Side, *focus: dict[str, Any]) -> list[dict[str, Any]]:
-        ranks = side.call("trace", METHODS[self.role], _eager(self.job), self.watched, *focus)
+    def _trace(self, side: Side, focus: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        more = [None, self.sketched] if self.sketched else [focus] * bool(focus)
+        ranks = side.call("trace", METHODS[self.role], _eager(self.job), self.watched, *more)
         if ranks[0] is None:
             if self.tied:
                 side.call("tie_routers", False)
@@ -98,16 +100,24 @@ class Trace:
 
     def at(self, point: int) -> Observations:
         """A point's whole rows. Ranks that hold column shards add up to one observation."""
+        return np.concatenate([self._observations(point, it) for it in self._groups(point)])
+
+    def sketches(self, point: int) -> NDArray[np.float32]:
+        """For a replay with `sketched`: one for each of `at(point)`."""
         found = []
-        sharded: dict[int, dict[int, int]] = defaultdict(dict)
-        for number, rank in enumerate(self.ranks):
-            shard, shards = rank["about"].get(point, {}).get("shard", (0, 1))
-            if shards > 1:
-                sharded[rank["replica"]].setdefault(shard, number)
-            else:
-                found.append(self._observations(point, [number]))
-        found += [self._observations(point, list(group.values())) for group in sharded.values()]
+        for group in self._groups(point):
+            seen = self.ranks[group[0]]["seen"][point]
+            found.append(np.sum([self.ranks[n]["sketches"][point][seen] for n in group], 0))
         return np.concatenate(found)
+
+    def rows_like(self, point: int, row: np.void) -> Observations:
+        """Those with the same content, which should have the same bits."""
+        rows = self.at(point)
+        return rows[rows["content"] == row["content"]]
+
+    def scored(self, requests: Sequence[Request]) -> list[Request]:
+        """These requests, forced to the tokens that they got here."""
+        return [replace(it, forced=self.sequences[it.id][len(it.prompt) :]) for it in requests]
 
     def about(self, point: int, fact: str) -> str | None:
         facts = (rank["about"].get(point, {}).get(fact) for rank in self.ranks)
@@ -142,6 +152,18 @@ class Trace:
         rows = self._rows[row["rank"]][0]
         same = (rows["request"] == row["request"]) & (rows["position"] == row["position"])
         return len(np.unique(rows["launch"][same & (rows["launch"] < row["launch"])]))
+
+    def _groups(self, point: int) -> list[list[int]]:
+        """The ranks that hold a whole row between them."""
+        whole = []
+        sharded: dict[int, dict[int, int]] = defaultdict(dict)
+        for number, rank in enumerate(self.ranks):
+            shard, shards = rank["about"].get(point, {}).get("shard", (0, 1))
+            if shards > 1:
+                sharded[rank["replica"]].setdefault(shard, number)
+            else:
+                whole.append([number])
+        return whole + [list(group.values()) for group in sharded.values()]
 
     def _observations(self, point: int, numbers: Sequence[int]) -> Observations:
         rows, following = self._rows[numbers[0]]

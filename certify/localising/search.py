@@ -8,10 +8,19 @@ import numpy as np
 
 from certify.config.schema import ROLES, Config, Role
 from certify.localising.difference import Difference, compare, first_difference, principal, spread
+from certify.localising.experiments import process_trigger, schedule_trigger, setting_trigger
 from certify.localising.failure import Failure, alone, first_failure
-from certify.localising.replay import Trace, Untraceable
-from certify.localising.trigger import observed_trigger, probed_trigger, varies
-from certify.localising.vanishing import ALTERED, STALE, blame_prefix_cache, explain_vanishing
+from certify.localising.gross import GrossError, find_gross_error
+from certify.localising.lengths import position_trigger
+from certify.localising.pattern import observed_pattern
+from certify.localising.replay import Untraceable
+from certify.localising.trigger import accounts_for, probed_trigger, varies
+from certify.localising.vanishing import (
+    ALTERED,
+    blame_prefix_cache,
+    blame_stale_keys,
+    explain_vanishing,
+)
 from certify.report.divergence import REPRODUCE, UNKNOWN, Divergence
 from certify.running.jobs import Trial
 from certify.running.sides import Sides
@@ -22,34 +31,73 @@ APART = "generation was traced against itself: it also differs from training, pe
 
 def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Divergence | None:
     """None if no bits differ. The operator's inputs are saved under `folder`."""
-    failure = first_failure(trials, sides.config, sides.capabilities["generation"].forcing)
+    forcing = sides.capabilities["generation"].forcing
+    failure = first_failure(trials, sides.config, forcing)
     if failure is None:
         return None
     try:
+        # Any replay may refill a stale cache, so the failure's own go first.
         traces = [trace for replay in failure.replays for trace in replay.observed(sides)]
     except Untraceable as error:
         return Divergence(layer=None, operator=UNKNOWN, notes=[str(error)])
-    difference = first_difference(traces)
-    if difference is None:
+    difference, trial = first_difference(traces), failure.trial
+    gross = None if failure.stale else find_gross_error(sides, trials, forcing)
+    # Generation may drift by rounding in the very operator that parts the sides by far more.
+    if gross and (failure.drift or not gross.starts_at(difference)):
+        found, trial = _describe_gross(sides.config, gross, difference), gross.trial
+    elif difference is None:
         found = explain_vanishing(sides, failure)
     else:
         found = _describe(sides, failure, difference, folder)
-    return found.model_copy(
-        update={"scenario": failure.trial.scenario.name, "reproduce": REPRODUCE}
+        if gross:
+            found = found.model_copy(update={"notes": [gross.note, *found.notes]})
+    return found.model_copy(update={"scenario": trial.scenario.name, "reproduce": REPRODUCE})
+
+
+def _place(config: Config, difference: Difference) -> Divergence:
+    traces, example = difference.traces, difference.example
+    layers, operators = zip(*difference.operators(), strict=True)
+    if len(set(layers)) > 1:
+        note = "an engine's layers called no hook: run it without torch.compile to see inside them"
+        return Divergence(layer=None, operator=UNKNOWN, notes=[note])
+    modules = {
+        role: it.about(difference.point, "module") for role, it in difference.by_role.items()
+    }
+    return Divergence(
+        layer=None if layers[-1] == traces[0].points[-1][0] else layers[-1],
+        operator=_name_in_config(operators, config),
+        modules={role: path for role, path in modules.items() if path},
+        fused=list(dict.fromkeys(operators)) if len(set(operators)) > 1 else [],
+        request=int(example[0]["request"]),
+        position=int(example[0]["position"]),
     )
+
+
+def _describe_gross(config: Config, gross: GrossError, first: Difference | None) -> Divergence:
+    """Its inputs already differ by rounding, so no experiment on its bits would mean anything."""
+    found = _place(config, gross.difference)
+    notes = [gross.note, *found.notes]
+    if (
+        first
+        and not gross.starts_at(first)
+        and (small := _place(config, first)).operator != UNKNOWN
+    ):
+        layer = "" if small.layer is None else f" in layer {small.layer}"
+        notes.append(
+            f"this is the first large difference: bits also differ at {small.operator}{layer}"
+        )
+    return found.model_copy(update={"notes": notes})
 
 
 def _describe(
     sides: Sides, failure: Failure, difference: Difference, folder: Path | None
 ) -> Divergence:
-    traces, point, example = difference.traces, difference.point, difference.example
-    layers, operators = zip(*difference.operators(), strict=True)
-    if len(set(layers)) > 1:
-        note = "an engine's layers called no hook: run it without torch.compile to see inside them"
-        return Divergence(layer=None, operator=UNKNOWN, notes=[note])
-    operator, last_layer = principal(operators), traces[0].points[-1][0]
+    traces, example = difference.traces, difference.example
+    if (found := _place(sides.config, difference)).operator == UNKNOWN:
+        return found
+    operator = principal([name for _, name in difference.operators()])
     if failure.stale and operator == "attention" and not _keys_were_seen(difference):
-        return blame_prefix_cache("after an update", STALE)
+        return blame_stale_keys(sides, failure)
 
     # The side that was traced last is still loaded, so it goes first.
     probes: dict[Role, dict[str, Any]] = {}
@@ -60,26 +108,25 @@ def _describe(
             if varies(probes[role]) or _disagrees(sides, difference, row):
                 inconsistent.add(role)
 
+    notes = _notes(difference, operator, probes) + [APART] * (len(failure.drift) == 1)
+    pattern = observed_pattern(difference, [*inconsistent])
+    trigger = _probed(probes, steady=len(inconsistent) < 2 and not failure.drift)
+    trigger = trigger or _replayed(sides, failure, difference, inconsistent, bool(pattern))
     if operator == "attention" and _cache_is_at_fault(difference, probes):
-        return blame_prefix_cache("with a warm prefix cache", ALTERED)
-    by_role = {traces[row["trace"]].role: traces[row["trace"]] for row in example}
-    modules = {role: trace.about(point, "module") for role, trace in by_role.items()}
-    return Divergence(
-        layer=None if layers[-1] == last_layer else layers[-1],
-        operator=_name_in_config(operators, sides.config),
-        modules={role: path for role, path in modules.items() if path},
-        fused=list(dict.fromkeys(operators)) if len(set(operators)) > 1 else [],
-        request=int(example[0]["request"]),
-        position=int(example[0]["position"]),
-        rows_compared=len(difference.bad),
-        rows_differing=int(difference.bad.sum()),
-        spread=spread(traces),
-        inconsistent=[role for role in ROLES if role in inconsistent],
-        trigger=_trigger(failure, difference, probes, inconsistent),
-        notes=_notes(difference, operator, by_role, probes) + [APART] * (len(failure.drift) == 1),
-        inputs=_save(probes, folder) if folder else {},
-        standalone=_standalone(probes) if folder else None,
-    )
+        return blame_prefix_cache(trigger, ALTERED)
+    if pattern and not trigger:
+        notes.append(f"the traced rows differ only {pattern}, which may be a coincidence")
+    facts = {
+        "rows_compared": len(difference.bad),
+        "rows_differing": int(difference.bad.sum()),
+        "spread": spread(traces),
+        "inconsistent": [role for role in ROLES if role in inconsistent],
+        "trigger": trigger,
+        "notes": notes,
+        "inputs": _save(probes, folder) if folder else {},
+        "standalone": _standalone(probes) if folder else None,
+    }
+    return found.model_copy(update=facts)
 
 
 def _probe(
@@ -147,34 +194,31 @@ def _cache_is_at_fault(difference: Difference, probes: dict[Role, dict[str, Any]
     )
 
 
-def _trigger(
-    failure: Failure,
-    difference: Difference,
-    probes: dict[Role, dict[str, Any]],
-    inconsistent: set[Role],
-) -> str | None:
+def _probed(probes: dict[Role, dict[str, Any]], steady: bool) -> str | None:
     for role in sorted(probes, key=lambda role: (not varies(probes[role]), role)):
-        steady = len(inconsistent) < 2 and not failure.drift
-        if trigger := probed_trigger(probes[role], other_is_steady=steady):
+        other = next((probes[each] for each in probes if each != role), None)
+        if accounts_for(probes[role], other) and (trigger := probed_trigger(probes[role], steady)):
             return trigger
-    if failure.trial.scenario.fresh_process:
-        return "in a new process"
-    if any(difference.traces[row["trace"]].occurrence(row) for row in difference.example):
-        return "when a row is computed again, after preemption"
-    if seen := observed_trigger(difference, [*inconsistent]):
-        return seen
-    if difference.traces[0].points[difference.point][1] == "processed":
-        return "under temperature or truncation"
-    return "with tied router scores" if failure.trial.scenario.tied_routers else None
+    return None
 
 
-def _notes(
-    difference: Difference,
-    operator: str,
-    traces: dict[Role, Trace],
-    probes: dict[Role, dict[str, Any]],
-) -> list[str]:
-    notes = []
+def _replayed(
+    sides: Sides, failure: Failure, difference: Difference, suspects: set[Role], patchy: bool
+) -> str | None:
+    """Two steady sides that differ throughout have no trigger, and are spared most replays."""
+    if trigger := process_trigger(sides, failure, [*suspects] or ROLES):
+        return trigger
+    for row, other in difference.example, difference.example[::-1]:
+        suspect = difference.traces[row["trace"]].role in suspects or (patchy and not suspects)
+        if suspect and (trigger := schedule_trigger(sides, difference, row, other)):
+            return trigger
+    if patchy and (trigger := position_trigger(sides, difference)):
+        return trigger
+    return setting_trigger(sides, failure, difference)
+
+
+def _notes(difference: Difference, operator: str, probes: dict[Role, dict[str, Any]]) -> list[str]:
+    notes, traces = [], difference.by_role
     dtypes = {role: trace.about(difference.point, "dtype") for role, trace in traces.items()}
     if len(set(dtypes.values())) > 1:
         notes.append("its result is " + " and ".join(f"{d} in {r}" for r, d in dtypes.items()))

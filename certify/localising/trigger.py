@@ -1,12 +1,8 @@
-"""Say when a fault strikes: from a probe of the operator, or else from the rows that were seen."""
+"""Put into words what a probe of the operator found its bits to depend on."""
 
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
-
-import numpy as np
-
-from certify.localising.difference import Difference
 
 CAUSES = {
     "repeat": "between identical calls: it is not repeatable",
@@ -18,13 +14,11 @@ CAUSES = {
     "chunks": "with where a prefill is cut",
     "pages": "between paged and packed keys",
 }
-LEAST = {
-    "position": "at position {:,} or later",
-    "keys": "at {:,} keys or more",
-    "sequences": "at {:,} sequences or more",
+SPANS = {  # With no end, and with one.
+    "position": ("at position {:,} or later", "at positions {:,} to {:,}"),
+    "keys": ("at {:,} keys or more", "at {:,} to {:,} keys"),
+    "sequences": ("at {:,} sequences or more", "at {:,} to {:,} sequences"),
 }
-FEWEST_ROWS = 4  # Fewer distinct rows that differ always lie in some narrow range.
-CHANCE = 1e-3  # A range is reported if the rows outside it would agree by luck less often.
 
 
 def varies(findings: dict[str, Any]) -> bool:
@@ -32,15 +26,28 @@ def varies(findings: dict[str, Any]) -> bool:
     return bool(findings.get("causes")) or len(set(findings.get("counts", {}).values())) > 1
 
 
+def accounts_for(findings: dict[str, Any], other: dict[str, Any] | None) -> bool:
+    """Whether what the probe found is what parts the two passes. `other` is the other side's.
+
+    A kernel may well change its bits at some row count that neither pass had.
+    """
+    if findings.get("causes") or "counts" not in findings:
+        return True
+    reached = set(findings["counts"].values()) - {findings["observed"]}
+    wanted = {findings["other"], findings.get("built_in"), *(other or {}).get("real", ())}
+    return bool(reached & wanted) or (other is None and "built_in" in findings)
+
+
 def probed_trigger(findings: dict[str, Any], other_is_steady: bool) -> str | None:
     words = [CAUSES[cause] for cause in findings.get("causes", [])]
     if len(set(findings.get("counts", {}).values())) > 1:
-        words.insert(0, _row_counts(findings, other_is_steady))
-    words += [LEAST[name].format(value) for name, value in findings.get("least", {}).items()]
+        words.insert(0, row_counts(findings, other_is_steady))
+    for name, (first, last) in findings.get("spans", {}).items():
+        words.append(SPANS[name][last is not None].format(first, last))
     return ", ".join(words) or None
 
 
-def _row_counts(findings: dict[str, Any], other_is_steady: bool) -> str:
+def row_counts(findings: dict[str, Any], other_is_steady: bool) -> str:
     labels: dict[int, int] = findings["counts"]
     counts = sorted(labels)
     # The usual bits are the built-in's, or else the other side's. With neither to go by, they are
@@ -60,36 +67,10 @@ def _row_counts(findings: dict[str, Any], other_is_steady: bool) -> str:
     if len(runs) > 5:
         some = [_listing([n for n in counts if (labels[n] == usual) == it]) for it in (False, True)]
         return f"at row counts such as {some[0]}, but not {some[1]}"
-    return " and ".join(_span(run[0], run[-1], 1, counts[-1], "row") for run in odd)
+    return " and ".join(span_words(run[0], run[-1], 1, counts[-1], "row") for run in odd)
 
 
-def observed_trigger(difference: Difference, suspects: Sequence[str]) -> str | None:
-    """The range of a quantity outside which the most rows agree, if that is beyond chance."""
-    bad = difference.bad
-    if len(np.unique(difference.first["content"][bad])) < FEWEST_ROWS:
-        return None
-    quantities = []
-    for rows, row in zip((difference.first, difference.second), difference.example, strict=True):
-        if (role := difference.traces[row["trace"]].role) in suspects:
-            quantities += [(rows["rank"], "rank", role), (rows["rows"], "row", role)]
-    best, most = None, 0
-    for values, unit, side in [*quantities, (difference.first["position"], "position", None)]:
-        low, high = int(values[bad].min()), int(values[bad].max())
-        inside = (low <= values) & (values <= high)
-        outside = int(np.count_nonzero(~inside))
-        if outside > most and (1 - bad[inside].mean()) ** outside < CHANCE:
-            # An end counts as open unless enough rows lie beyond it.
-            ends = [(low, values < low), (high, values > high)]
-            open_ends = [
-                end if (1 - bad[inside].mean()) ** beyond.sum() >= CHANCE else None
-                for end, beyond in ends
-            ]
-            where = _span(low, high, open_ends[0], open_ends[1], unit)
-            best, most = f"seen only {where}" + (f" of {side}" if side else ""), outside
-    return best
-
-
-def _span(low: int, high: int, least: int | None, greatest: int | None, unit: str) -> str:
+def span_words(low: int, high: int, least: int | None, greatest: int | None, unit: str) -> str:
     if unit == "row":
         one, below, above = "at {:,} row" + "s" * (high != 1), " or fewer", " or more"
         between = "at {:,} to {:,} rows"

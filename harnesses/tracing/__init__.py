@@ -2,11 +2,13 @@
 
 import importlib
 import importlib.util
+from collections.abc import Sequence
 from typing import Any
 
 from certify.protocol import Job
 from harnesses.base import TorchHarness
 from harnesses.tracing.capture import Capture, Focus
+from harnesses.tracing.sketches import Sketcher
 from harnesses.tracing.tracer import Tracer
 
 
@@ -16,16 +18,22 @@ def trace(
     job: Job,
     watched: dict[int, int],
     focus: dict[str, Any] | None = None,
+    positions: Sequence[int] | None = None,
 ) -> dict[str, Any] | None:
     """Run `generate` or `score`, and hash the first `watched[id]` positions of each request.
 
-    With a `focus`, also take the operator that made one row apart, on its real inputs. An engine
-    with no `sites` module gives None.
+    With a `focus`, also take the operator that made one row apart, on its real inputs. With
+    `positions`, watch only those, and also sketch their values. An engine with no `sites` module
+    gives None.
     """
     if (sites := _engine_sites(harness)) is None:
         return None
     arguments = harness, sites, watched
-    tracer = Capture(*arguments, Focus(**focus)) if focus else Tracer(*arguments)
+    tracer: Tracer
+    if focus:
+        tracer = Capture(*arguments, Focus(**focus))
+    else:
+        tracer = Tracer(*arguments) if positions is None else Sketcher(*arguments, positions)
     with tracer.attached():
         outcome = getattr(harness, method)(job)
     return tracer.result(job, outcome)

@@ -38,7 +38,7 @@ def probe(
     call: Call, kernels: Kernels, result: Any, rows: Sequence[int], counts: Sequence[int]
 ) -> dict[str, Any]:
     if call.operator == "attention":
-        return probe_attention(call, kernels, result, rows[0])
+        return probe_attention(call, kernels, result, rows[0], counts)
     return probe_kernel(call, kernels, result, rows, counts)
 
 

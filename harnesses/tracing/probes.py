@@ -5,12 +5,14 @@ A probe's findings are plain data:
     causes     What changes the row's bits besides the row count, as keywords.
     counts     Row count -> a label of the bits that the row gets among that many copies of itself.
     observed   The label of the bits that it got in the real call, and `built_in` the built-in's.
-    least      A quantity -> the least value at which the fault shows.
+    other      The label at the row count of the pass that gave the row other bits.
+    real       The labels of the real call's own rows, which the other side's probe may meet.
+    spans      A quantity -> the least and the greatest value (or None) at which the fault shows.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from harnesses.tracing.hashes import hash_result
 
 # The hashes of the result's rows: for these rows of the input, or for the input as it was given.
 Run = Callable[[Tensor | None], Tensor]
+Span = tuple[int, int | None]
 
 REPEATS = 3
 LEAST_TOP = 512  # The sweep reaches this many rows, and twice the largest real call,
@@ -36,37 +39,56 @@ def probe_rows(
     total, device = len(observed), observed.device
     if any(not torch.equal(run(None), observed) for _ in range(REPEATS)):
         return {"causes": ["repeat"]}
-    if not torch.equal(run(torch.arange(total, device=device)), observed):
-        return {"causes": ["strides"]}
+    copy = torch.arange(total, device=device)
+    if not torch.equal(copied := run(copy), observed):
+        return {"causes": ["strides" if torch.equal(run(copy), copied) else "repeat"]}
 
-    @cache
-    def bits(row: int, count: int) -> tuple[int, ...]:
+    def measure(row: int, count: int) -> tuple[int, ...]:
         return tuple(run(torch.full((count,), row, device=device)).unique().tolist())
 
+    bits = cache(measure)
     largest = max([total, *counts])
     top = max(largest, min(max(LEAST_TOP, 2 * largest), MOST_ELEMENTS // width))
     real = {row: (int(observed[row]),) for row in rows}
+    findings: dict[str, Any] = {"real": [hash(each) for each in real.values()]}
     # Another order of summation changes only some rows, so follow one that it does change.
-    trials = ((row, count) for count in dict.fromkeys([1, *counts, total]) for row in rows)
+    trials = ((row, count) for count in dict.fromkeys([*counts, total, 1]) for row in rows)
     row = next((row for row, count in trials if bits(row, count) != real[row]), None)
     if row is None:  # The row counts of this failure change nothing, so no sweep explains it.
-        return {}
+        return findings
 
+    found = sweep(partial(bits, row), [total, *counts], top)
+    # A call that strays now and then would pass for an edge.
+    if any(measure(row, n) != found[n] for n in sorted({total, *chain(*changes(found))})):
+        return {"causes": ["repeat"]}
+    causes = ["neighbours"] * (real[row][0] not in found[total])
+    causes += ["place"] * any(len(values) > 1 for values in found.values())
+    labels = {count: hash(values) for count, values in found.items()}
+    other = labels[[total, *counts][-1]]
+    findings |= {"causes": causes, "counts": labels, "row": row}
+    return findings | {"observed": labels[total], "other": other}
+
+
+def sweep(bits: Callable[[int], Any], counts: Sequence[int], top: int) -> dict[int, Any]:
+    """A row's bits by row count, around the first of `counts` and wherever they change."""
     grid = {size + more for size in (2**power for power in range(32)) for more in (0, 1)}
-    grid |= {total - 1, total, total + 1, top, *counts}
-    found = {count: bits(row, count) for count in sorted(grid) if 1 <= count <= top}
-    edges = [(low, high) for low, high in pairwise(found) if found[low] != found[high]]
+    grid |= {counts[0] - 1, counts[0] + 1, top, *counts}
+    found = {count: bits(count) for count in sorted(grid) if 1 <= count <= top}
+    edges = changes(found)
     if len(edges) > MOST_EDGES:  # Small calls may have many kernels. Find where they end.
         edges = [edge for edge in edges if found[top] in (found[edge[0]], found[edge[1]])]
     for low, high in edges if len(edges) <= MOST_EDGES else []:
         while high - low > 1:
             middle = (low + high) // 2
-            found[middle] = bits(row, middle)
+            found[middle] = bits(middle)
             low, high = (middle, high) if found[middle] == found[low] else (low, middle)
-    causes = ["neighbours"] * (real[row][0] not in found[total])
-    causes += ["place"] * any(len(values) > 1 for values in found.values())
-    labels = {count: hash(values) for count, values in sorted(found.items())}
-    return {"causes": causes, "counts": labels, "observed": hash(found[total]), "row": row}
+        # The bisection may have met one exception, such as a multiple of the tile size.
+        found |= {n: bits(n) for n in (low - 1, high + 1) if 1 <= n <= top and n not in found}
+    return dict(sorted(found.items()))
+
+
+def changes(found: dict[int, Any]) -> list[tuple[int, int]]:
+    return [(low, high) for low, high in pairwise(found) if found[low] != found[high]]
 
 
 def probe_kernel(
@@ -81,11 +103,11 @@ def probe_kernel(
     findings["deviates"] = not torch.equal(observed, built_in)
     findings["built_in"] = hash((int(built_in[findings.get("row", rows[0])]),))
     if call.operator == "rope" and findings["deviates"]:
-        findings["least"] = _least_position(call, kernels, rows[0])
+        findings["spans"] = _positions(call, kernels, rows[0])
     return findings
 
 
-def _least_position(call: Call, kernels: Kernels, row: int) -> dict[str, int]:
+def _positions(call: Call, kernels: Kernels, row: int) -> dict[str, Span]:
     positions = call.arguments["positions"]
     for x in call.first.float(), call.first:
 
@@ -93,7 +115,7 @@ def _least_position(call: Call, kernels: Kernels, row: int) -> dict[str, int]:
             moved = call.having(x=x, positions=torch.full_like(positions, position))
             return not torch.equal(hashes(moved, kernels), hashes(moved, Kernels()))
 
-        if found := least(deviates, 1, int(positions[row])):
+        if found := span(deviates, 1, int(positions[row]), len(call.arguments["table"]) - 1):
             return {"position": found}
     return {}
 
@@ -102,18 +124,30 @@ def hashes(call: Call, kernels: Kernels) -> Tensor:
     return hash_result(call.run(kernels), len(call.first))
 
 
-def least(holds: Callable[[int], bool], low: int, high: int) -> int | None:
-    """Bisect for the least value at which it holds, if it does at `high` and not at `low`.
+def span(holds: Callable[[int], bool], low: int, real: int, top: int) -> Span | None:
+    """The one unbroken range, above `low` and around the `real` value, in which it holds.
 
+    It is tried at growing distances from where it starts, so a period or a coincidence gives None.
     Callers try float32 inputs first, whose results show any other order of summation. A kernel
     that refuses them gives None.
     """
-    try:
-        if high <= low or not holds(high) or holds(low):
-            return None
+    holds = cache(holds)
+
+    def edge(low: int, high: int) -> int:
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if holds(middle) else (middle, high)
+            low, high = (middle, high) if holds(middle) == holds(low) else (low, middle)
+        return high
+
+    try:
+        if real <= low or not holds(real) or holds(low):
+            return None
+        first = edge(low, real)
+        steps = [2**power + more for power in range(top.bit_length()) for more in (0, 1)]
+        tried = {low, real, first, top, *(first + sign * n for n in steps for sign in (-1, 1))}
+        edges = changes({n: holds(n) for n in sorted(tried) if low <= n <= top})
+        if len(edges) > 2:
+            return None
+        return first, edge(*edges[1]) - 1 if len(edges) == 2 else None
     except (AssertionError, RuntimeError, TypeError, ValueError):
         return None
-    return high
