@@ -60,52 +60,65 @@ class Prefills:
 
 def row_count_trigger(prefills: Prefills, other: np.void) -> str | None:
     """One row, at one position, must change its bits at a count however the pass is made up."""
-    row, point = prefills.row, prefills.difference.point
-    reach = int(row["position"]) + 1
-    own = int(row["rows"])
+    row, point, traces = prefills.row, prefills.difference.point, prefills.difference.traces
+    own, reach = int(row["rows"]), int(row["position"]) + 1
     others = min(int(other["rows"]), max(own, prefills.longest))
-    firsts = [prefills.of(count, reach) for count in sorted({own, others, reach})]
+    first = prefills.of(own, reach)
+    if (first.rows_like(point, row)["hash"] != row["hash"]).any():
+        return None
+    firsts = [first, *(prefills.of(count, reach) for count in sorted({others, reach} - {own}))]
     found = first_difference(firsts, last=point)
     if found is None or found.point != point:
         return None
     followed = found.first[found.bad][found.first["position"][found.bad].argmin()]
-    fewest = int(followed["position"]) + 1
+    labels = _sweep(prefills, firsts[followed["trace"]], followed, [own, others])
+    if own not in labels:
+        return None
+    # It accounts for this failure only if some other count gives the other pass's bits.
+    usual = traces[other["trace"]].rows_like(point, followed)["hash"].tolist()
+    if not {labels.get(others), *usual} & (set(labels.values()) - {labels[own]}):
+        return None
+    steady = prefills.trace.role != traces[other["trace"]].role and labels[own] not in usual
+    return row_counts({"counts": labels, "observed": labels[own]}, other_is_steady=steady)
+
+
+def _sweep(prefills: Prefills, usual: Trace, row: np.void, counts: list[int]) -> dict[int, int]:
+    """The row's bits by the pass's row count, or nothing if they depend on more than that."""
+    point, fewest = prefills.difference.point, int(row["position"]) + 1
+    top = max(*counts, min(2 * max(*counts, fewest), prefills.longest))
+    labels: dict[int, int] = {}  # By the count that ran, since an engine may pad or cut a pass.
 
     @cache
-    def measure(asked: int, sequences: int = 1) -> tuple[int, int | None]:
-        """The pass's rows, once padded or cut, and the row's bits if its inputs are as usual."""
-        trace = prefills.of(asked, fewest, sequences)
-        rows = trace.rows_like(point, followed)
-        if not len(rows) or first_difference([firsts[-1], trace], last=point - 1):
-            return asked, None
-        return int(rows[0]["rows"]), int(rows[0]["hash"])
+    def bits(count: int, sequences: int = 1) -> int:
+        trace = prefills.of(count, fewest, sequences)
+        rows = trace.rows_like(point, row)
+        if not len(rows) or first_difference([usual, trace], last=point - 1):
+            raise _Refuted
+        ran, found = int(rows[0]["rows"]), int(rows[0]["hash"])
+        if labels.setdefault(ran, found) != found:
+            raise _Refuted
+        return found
 
-    top = max(own, others, min(2 * max(own, others, reach), prefills.longest))
-    grid = {fewest, own - 1, own, own + 1, others, top, *(4**n for n in range(top.bit_length()))}
-    seen = {count: measure(count) for count in sorted(grid) if fewest <= count <= top}
-    edges = [(low, high) for low, high in pairwise(seen) if seen[low][1] != seen[high][1]]
-    if len(edges) > MOST_EDGES or any(bits is None for _, bits in seen.values()):
-        return None
-    for low, high in edges:
-        while high - low > 1:
-            middle = (low + high) // 2
-            seen[middle] = measure(middle)
-            low, high = (middle, high) if seen[middle][1] == seen[low][1] else (low, middle)
-        # So far, the sequence's length would explain it as well. Two halves tell them apart.
-        for count in low - low % 2, high + high % 2:
-            if count >= 2 and measure(count, sequences=2)[1] != measure(count)[1]:
-                return None
-        seen |= {n: measure(n) for n in (low - 1, high + 1) if fewest <= n <= top}
-    labels = dict(sorted(seen.values(), key=lambda each: each[0]))
-    if not edges or own not in labels or any(labels[n] != bits for n, bits in seen.values()):
-        return None
-    # It accounts for this failure if the other pass's bits are among those of some other count.
-    usual = prefills.difference.traces[other["trace"]].rows_like(point, followed)["hash"].tolist()
-    if labels[own] == labels.get(others) and not set(usual) & {*labels.values()} - {labels[own]}:
-        return None
-    findings = {"counts": labels, "observed": labels[own]}
-    steady = prefills.trace.role != prefills.difference.traces[other["trace"]].role
-    return row_counts(findings, other_is_steady=steady and labels[own] not in usual)
+    grid = {fewest, counts[0] - 1, counts[0] + 1, top, *counts, *(4**n for n in range(8))}
+    edges = pairwise(count for count in sorted(grid) if fewest <= count <= top)
+    try:
+        for number, (low, high) in enumerate(it for it in edges if bits(it[0]) != bits(it[1])):
+            if number == MOST_EDGES:
+                return {}
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (middle, high) if bits(middle) == bits(low) else (low, middle)
+            # So far, the sequence's length would explain it as well. Two halves tell them apart.
+            for count in low - low % 2, high + high % 2:
+                if count and bits(count) != bits(count, sequences=2):
+                    return {}
+    except _Refuted:
+        return {}
+    return dict(sorted(labels.items()))
+
+
+class _Refuted(Exception):
+    """The row is missing, its inputs changed, or one count gave it two results."""
 
 
 def row_count_is_ruled_out(prefills: Prefills, sound_rows: int) -> bool:
@@ -151,7 +164,7 @@ def position_trigger(sides: Sides, difference: Difference) -> str | None:
     inside = (low <= positions) & (positions <= high)
     if not found.bad[inside].all() or len(positions) < 3 * length:
         return None
-    # The first position has no rotation and a single key, so it escapes most faults.
-    if (low <= 1 and high == length - 1) or not low <= both[0].row["position"] <= high:
+    everywhere = low <= 1 and high == length - 1
+    if everywhere or not low <= both[0].row["position"] <= high:
         return None
     return span_words(low, high, 0, length - 1, "position")

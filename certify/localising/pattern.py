@@ -29,7 +29,8 @@ def observed_pattern(difference: Difference, suspects: Sequence[str]) -> str | N
     for values, unit, side in [*quantities, (difference.first["position"], "position", None)]:
         low, high = int(values[bad].min()), int(values[bad].max())
         inside = (low <= values) & (values <= high)
-        outside = int(np.count_nonzero(~inside))
+        # The first position has no rotation and a single key, so it escapes most faults.
+        outside = int(np.count_nonzero(~inside & ((values > 0) | (unit != "position"))))
         if outside > most and beyond_chance(bad[inside].mean(), outside):
             where = span_words(low, high, None, None, unit)
             best, most = where + (f" of {side}" if side else ""), outside

@@ -29,6 +29,7 @@ Span = tuple[int, int | None]
 REPEATS = 3
 LEAST_TOP = 512  # The sweep reaches this many rows, and twice the largest real call,
 MOST_ELEMENTS = 2**24  # unless a tensor would then have more elements than this.
+PERIOD = 16  # So many adjacent values are tried on each side of where a range starts.
 MOST_EDGES = 4  # More changes than these are a pattern, which bisection cannot narrow.
 
 
@@ -143,11 +144,12 @@ def span(holds: Callable[[int], bool], low: int, real: int, top: int) -> Span | 
         if real <= low or not holds(real) or holds(low):
             return None
         first = edge(low, real)
-        steps = [2**power + more for power in range(top.bit_length()) for more in (0, 1)]
-        tried = {low, real, first, top, *(first + sign * n for n in steps for sign in (-1, 1))}
+        steps = [*range(PERIOD), *(2**n + more for n in range(top.bit_length()) for more in (0, 1))]
+        tried = {low, real, top, *(first + sign * n for n in steps for sign in (-1, 1))}
         edges = changes({n: holds(n) for n in sorted(tried) if low <= n <= top})
-        if len(edges) > 2:
-            return None
-        return first, edge(*edges[1]) - 1 if len(edges) == 2 else None
+        if len(edges) == 1:
+            return first, None
+        after = edge(*edges[1])
+        return (first, after - 1) if len(edges) == 2 and not holds(min(after + 1, top)) else None
     except (AssertionError, RuntimeError, TypeError, ValueError):
         return None

@@ -1,10 +1,12 @@
 """Faults that are coarse enough to show in the fewest tokens, and engines that resist tracing."""
 
+import json
 import os
 
 import torch
 
 from harnesses import kernels
+from harnesses.models.presets import PRESETS
 from harnesses.transformers import TransformersHarness
 from tests.faults.arithmetic import attention_where, norm_rounded_twice
 from tests.faults.engines import Straying
@@ -151,3 +153,12 @@ class WrongUnderLeftPadding(TransformersHarness):
             return result / 2 if self.recorder.job.schedule.padding == "left" else result
 
         self.network.model.layers[-1].mlp.up_proj.register_forward_hook(halve)
+
+
+def with_yarn(folder):
+    """The settings for `tiny-dense` with its context extended fourfold."""
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    config = PRESETS["tiny-dense"] | {"rope_parameters": rope | {"rope_theta": 1e6}}
+    (model := folder / "yarn").mkdir()
+    (model / "config.json").write_text(json.dumps(config))
+    return f"model.name={model}", "model.weights=synthetic"

@@ -8,6 +8,7 @@ from tests.harnesses.megatron.forked import run_forked
 from tests.inline import on_both_sides
 
 pytestmark = pytest.mark.skipif(not find_spec("megatron"), reason="needs Megatron-Core")
+OWN = "tests.certify.localising.faults:"
 STOCK = [
     *on_both_sides("stack=stock"),
     *on_both_sides("kernels.attention=harnesses.kernels:attention"),
@@ -58,4 +59,12 @@ def test_ranks_that_disagree_are_named(tmp_path):
     fault = "generation.kernels.linear=tests.faults.kernels:linear_on_later_ranks"
     found = explain(tmp_path, "generation.layout.dp=4", "training.engine=transformers", fault)
     assert (found.layer, found.operator, found.inconsistent) == (0, "linear", ["generation"])
-    assert found.trigger == "seen only at rank 2 or higher of generation"
+    assert found.trigger == "at rank 2 or higher of generation"
+
+
+@pytest.mark.slow
+def test_a_gross_error_is_measured_across_column_shards(tmp_path):
+    fault = f"training.engine={OWN}MixesUpItsExperts", "training.stack=stock"
+    found = explain(tmp_path, *fault, "generation.layout.tp=2", "model.layers=2", model="tiny-moe")
+    assert (found.layer, found.operator) == (1, "experts")
+    assert found.notes[0].startswith("the gap is far beyond rounding")

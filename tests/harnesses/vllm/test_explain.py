@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.certify.localising.faults import with_yarn
 from tests.harnesses.vllm.forked import run_forked
+from tests.inline import on_both_sides
 
 pytestmark = pytest.mark.slow
 
@@ -32,3 +34,11 @@ def test_every_layer_is_seen_to_agree_before_a_fault_in_the_head(tmp_path):
     fault = "training.engine=tests.faults.engines:Float32Head"
     found = explain(tmp_path, fault, trainer="transformers")
     assert (found.layer, found.operator, found.fused, found.spread) == (None, "linear", [], [0, 0])
+
+
+def test_a_trainer_that_drops_yarns_factor_is_found_among_stock_kernels(tmp_path):
+    fault = "training.engine=tests.certify.localising.faults:DropsYarnsFactor"
+    stock = *on_both_sides("stack=stock"), *with_yarn(tmp_path)
+    found = explain(tmp_path, fault, *stock, trainer="transformers")
+    assert (found.layer, found.operator) == (0, "attention")
+    assert found.notes[0].startswith("the gap is far beyond rounding")
