@@ -114,6 +114,8 @@ def _sweep(prefills: Prefills, usual: Trace, row: np.void, counts: list[int]) ->
                     return {}
     except _Refuted:
         return {}
+    if fewest == 1:  # However it was padded, the engine has no smaller pass.
+        labels[1] = bits(1)
     return dict(sorted(labels.items()))
 
 

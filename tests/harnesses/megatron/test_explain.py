@@ -68,3 +68,11 @@ def test_a_gross_error_is_measured_across_column_shards(tmp_path):
     found = explain(tmp_path, *fault, "generation.layout.tp=2", "model.layers=2", model="tiny-moe")
     assert (found.layer, found.operator) == (1, "experts")
     assert found.notes[0].startswith("the gap is far beyond rounding")
+
+
+@pytest.mark.slow
+def test_a_module_that_cannot_be_called_again_is_tested_by_prefills(tmp_path):
+    engines = on_both_sides("engine=tests.harnesses.megatron.defects:SplitsFewRows")
+    found = explain(tmp_path, *STOCK, *engines, "generation.layout.dp=2", "model.layers=2")
+    assert (found.layer, found.operator) == (1, "row_parallel_linear")
+    assert found.trigger == "at 64 rows or fewer"  # Its passes are padded to multiples of 64.
