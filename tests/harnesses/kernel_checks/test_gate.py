@@ -127,3 +127,4 @@ def test_the_built_ins_pass_at_full_shapes(model):
     done = certify("kernels", f"model.name={model}")
     print(done.stdout)
     assert done.returncode == 0 and "cuda" in done.stdout, done.stderr
+    assert "offsets may wrap" not in " ".join(done.stdout.split())

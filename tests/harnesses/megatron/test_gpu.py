@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.end_to_end.command import STOCK
+from tests.end_to_end.command import STOCK, run
 from tests.end_to_end.gpu import ON_A_GPU, assert_graphs, assert_nccl, certified, failed, needs
 from tests.inline import on_both_sides
 
@@ -26,6 +26,24 @@ def test_the_full_30b_certifies_with_cuda_graphs(tmp_path):
     report = certified(tmp_path, "megatron-30b-a3b")
     assert_graphs(report)
     assert report["routing"]["flipped"] == 0
+
+
+def test_one_percent_in_attentions_scale_fails_on_the_full_30b(tmp_path):
+    wrong = on_both_sides("kernels.attention=tests.faults.kernels:attention_with_a_larger_scale")
+    brief = "sampling.max_new_tokens=2", "generation.options.cuda_graph_impl=none"
+    report = run(tmp_path / "run", "megatron-30b-a3b", *wrong, *brief, exits=1)
+    assert report["tokens"]["mismatched"] == 0
+    beyond = [it["operator"] for it in report["operator_accuracy"] if it["error"] > it["limit"]]
+    assert beyond == ["attention"]
+
+
+def test_standard_suspends_the_engine_around_its_refit(tmp_path):
+    small = "model.name=tiny-moe", "model.layers=2", "steps=0", "suite=standard"
+    report = certified(tmp_path, "megatron-grpo", *small)
+    assert_graphs(report)
+    assert [(it["trained"], it["moved"] == it["tensors"]) for it in report["refits"]] == [
+        (False, True)
+    ]
 
 
 def test_eight_expert_parallel_ranks_certify_over_nccl_with_graphs(tmp_path):

@@ -78,4 +78,6 @@ def test_the_tile_that_mamba_deterministic_pins_rounds_otherwise(monkeypatch):
 def test_nemotron_fails_with_stock(tmp_path):
     stock = *on_both_sides("stack=stock"), "sampling.max_new_tokens=8", "explain=false"
     report = failed(tmp_path, "megatron-native-nemotron", *stock)
-    assert all(it["error"] <= it["limit"] for it in report["accuracy"])
+    assert all(
+        it["error"] <= it["limit"] for it in report["accuracy"] + report["operator_accuracy"]
+    )

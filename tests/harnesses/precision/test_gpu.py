@@ -55,7 +55,7 @@ def test_stock_takes_a_blockwise_recipe_and_refits_its_storage(tmp_path, placeme
     assert quantised(report) == experts("1", *["blockwise/blockwise"] * 2)
     assert not any(report.precision.unapplied.values())
     assert report.refits[1].moved > 0 and not any(it.differing for it in report.refits)
-    assert all(it.error <= it.limit for it in report.accuracy)
+    assert all(it.error <= it.limit for it in (*report.accuracy, *report.operator_accuracy))
 
 
 @gpu.needs("transformer-engine", "flash-attn-4")

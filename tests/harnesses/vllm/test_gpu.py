@@ -57,6 +57,8 @@ def test_a_full_shape_certifies_under_standard(tmp_path, size):
     assert_certified_with_graphs(report)
     names = {scenario["name"] for scenario in report["scenarios"]}
     assert names >= {"row-counts", "eager", "warm-cache", "off-grid-chunks", "preemption"}
+    assert names >= {"special-tokens", "stopping", "prompt-logprobs", "same-prompts"}
+    assert report["sides"]["generation"]["settings"]["enable_sleep_mode"] and report["refits"]
 
 
 def test_native_0_26_changes_its_fused_norm_at_256_rows(tmp_path):
