@@ -24,7 +24,7 @@ from certify.running.sides import Sides
 ROUNDING = {"bf16": 0.03, "fp16": 0.01, "fp32": 0.003, "fp8": 0.25}
 JUMP = 5
 WORST = 4  # How much further one row may stray than the median row.
-LOGITS = 4  # The size of a logit, to which a difference in logprobs is relative.
+LOGITS = 8  # The size of a logit, to which a difference in logprobs is relative.
 SPARSE, DENSE = 448, 64  # Rows that are sketched: across the sequence, and at its end.
 FEW = 8  # A mean of few tokens is noisy, so it counts as if so many more agreed.
 
@@ -90,6 +90,11 @@ def _jumps(
     before, routed = np.zeros(2), False
     for point, (pairs, far) in measured.items():
         _, name, operator, _ = points[point]
+        if name == "logprobs" and point - 2 in measured:
+            # Only the response has logprobs, and a prompt that agrees must not dilute its rounding.
+            normed, apart = measured[point - 2]
+            own = np.isin(normed.first["position"], pairs.first["position"])
+            before[0] = max(before[0], apart[own].sum() / max(1, own.sum()))
         limits = np.maximum([rounding, WORST * rounding], JUMP * before)
         if name == "processed":
             limits /= min(1, temperature)
@@ -130,7 +135,8 @@ def _distances(traces: Sequence[Trace], point: int) -> tuple[Difference, NDArray
     rows, values = (np.concatenate(each) for each in zip(*generated, strict=True))
     places = {content: n for n, content in enumerate(scored["content"].tolist())}
     partners = np.array([places.get(it, -1) for it in rows["content"].tolist()], np.int64)
-    rows, values, partners = (each[partners >= 0] for each in (rows, values, partners))
+    paired = partners >= 0
+    rows, values, partners = rows[paired], values[paired], partners[paired]
     scales = np.maximum(*(np.linalg.norm(it, axis=1) for it in (values, references[partners])))
     if traces[0].points[point][2] == "logprobs":
         scales[:] = LOGITS

@@ -66,12 +66,12 @@ def row_count_trigger(prefills: Prefills, other: np.void) -> str | None:
     first = prefills.of(own, reach)
     if (first.rows_like(point, row)["hash"] != row["hash"]).any():
         return None
-    firsts = [first, *(prefills.of(count, reach) for count in sorted({others, reach} - {own}))]
-    found = first_difference(firsts, last=point)
+    firsts = {own: first} | {count: prefills.of(count, reach) for count in {others, reach} - {own}}
+    found = first_difference([*firsts.values()], last=point)
     if found is None or found.point != point:
         return None
     followed = found.first[found.bad][found.first["position"][found.bad].argmin()]
-    labels = _sweep(prefills, firsts[followed["trace"]], followed, [own, others])
+    labels = _sweep(prefills, firsts, followed)
     if own not in labels:
         return None
     # It accounts for this failure only if some other count gives the other pass's bits.
@@ -82,15 +82,15 @@ def row_count_trigger(prefills: Prefills, other: np.void) -> str | None:
     return row_counts({"counts": labels, "observed": labels[own]}, other_is_steady=steady)
 
 
-def _sweep(prefills: Prefills, usual: Trace, row: np.void, counts: list[int]) -> dict[int, int]:
+def _sweep(prefills: Prefills, known: dict[int, Trace], row: np.void) -> dict[int, int]:
     """The row's bits by the pass's row count, or nothing if they depend on more than that."""
     point, fewest = prefills.difference.point, int(row["position"]) + 1
-    top = max(*counts, min(2 * max(*counts, fewest), prefills.longest))
+    usual, top = known[max(known)], max(*known, min(2 * max(known), prefills.longest))
     labels: dict[int, int] = {}  # By the count that ran, since an engine may pad or cut a pass.
 
     @cache
     def bits(count: int, sequences: int = 1) -> int:
-        trace = prefills.of(count, fewest, sequences)
+        trace = (sequences == 1 and known.get(count)) or prefills.of(count, fewest, sequences)
         rows = trace.rows_like(point, row)
         if not len(rows) or first_difference([usual, trace], last=point - 1):
             raise _Refuted
@@ -99,7 +99,7 @@ def _sweep(prefills: Prefills, usual: Trace, row: np.void, counts: list[int]) ->
             raise _Refuted
         return found
 
-    grid = {fewest, counts[0] - 1, counts[0] + 1, top, *counts, *(4**n for n in range(8))}
+    grid = {fewest, top, *known, *(4**n for n in range(8))}
     edges = pairwise(count for count in sorted(grid) if fewest <= count <= top)
     try:
         for number, (low, high) in enumerate(it for it in edges if bits(it[0]) != bits(it[1])):
