@@ -167,6 +167,9 @@ FAULTS = [
     Fault("masked-special-id", "special id",
           kernel(TRAINING, "logprobs", "logprobs_that_mask_the_last_id"),
           "special-tokens", None, "logprobs"),
+    Fault("yarn-factor-on-one-side", "gross error",
+          ("training.stack=stock", *engine(TRAINING, "AppliesYarnsFactor")),
+          "generation-vs-scoring", 0, "attention"),
     Fault("gate-and-up-swapped", "converter", engine(BOTH, "SwapsGateAndUp"), ACCURACY),
 
     Fault("large-epsilon", "wrong on both sides",

@@ -1,5 +1,7 @@
 """The Transformers harness, each time with one thing wrong."""
 
+import math
+
 import torch
 
 from harnesses import kernels
@@ -178,3 +180,11 @@ class ScalesItsScoresInOneLayer(TransformersHarness):
     def load(self, beside=None):
         super().load(beside)
         self.network.model.layers[3].self_attn.scaling *= 1.01
+
+
+class AppliesYarnsFactor(TransformersHarness):
+    """Only this side scales RoPE as YaRN does for a fourfold context."""
+
+    def load(self, beside=None):
+        super().load(beside)
+        self.network.model.rotary_emb.attention_scaling = 1 + 0.1 * math.log(4)
