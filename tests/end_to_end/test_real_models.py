@@ -3,6 +3,7 @@
 import pytest
 
 from tests.end_to_end.command import STOCK, certify, run
+from tests.faults.catalogue import BOTH, kernel
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -27,6 +28,16 @@ def test_a_real_mixture_of_experts_certifies(tmp_path):
     report = run(tmp_path / "run", f"model.name={GRANITE}")
     assert report["verdict"] == "CERTIFIED"
     assert all(side["kernel_calls"]["experts"] for side in report["sides"].values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", GRANITE])
+def test_one_percent_in_attentions_scale_fails_on_a_real_model(tmp_path, model):
+    wrong = kernel(BOTH, "attention", "attention_with_a_larger_scale")
+    brief = f"model.name={model}", "sampling.max_new_tokens=2"
+    report = run(tmp_path / "run", *brief, *wrong, exits=1)
+    beyond = [it["operator"] for it in report["operator_accuracy"] if it["error"] > it["limit"]]
+    assert beyond == ["attention"]
 
 
 @pytest.mark.gpu

@@ -1,9 +1,12 @@
 """A scenario counts only if the engine was seen to do it."""
 
+import json
 import re
 
 import pytest
+from safetensors.numpy import load_file
 
+from harnesses.models.presets import PRESETS
 from tests.faults.running import only
 from tests.inline import on_both_sides, run_inline
 
@@ -52,7 +55,7 @@ def test_a_limit_that_is_declared_is_listed_as_not_covered(tmp_path):
 def test_standard_certifies_and_records_what_the_engine_did(tmp_path):
     report = run_inline(tmp_path / "run", *SMALL, model="tiny-moe")
     assert report.verdict == "CERTIFIED", report.reasons
-    assert report.scope.not_covered.keys() == {"accuracy", "eager"}
+    assert report.scope.not_covered.keys() == {"accuracy", "eager", "stopping", "prompt-logprobs"}
     for role, least in ("generation", 1), ("training", 2):
         rows = launched(report, role)
         assert rows >= {*range(least, 321), 512, 1024, 2048, 4096}
@@ -83,10 +86,29 @@ def test_a_clean_run_raises_no_false_alarm(tmp_path, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1, 21))
-def test_depth_raises_no_false_alarm_where_a_check_has_a_threshold(tmp_path, seed):
+@pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe", "tiny-hybrid"])
+def test_depth_raises_no_false_alarm_where_a_check_has_a_threshold(tmp_path, model, seed):
     """Experts that flip make the accuracy check noisiest, and more so with each layer."""
     seeds = f"sampling.seed={seed}", f"model.seed={seed}"
     with only("tied-routers", "top-p"):
-        report = run_inline(tmp_path / "run", "suite=standard", *seeds, model="tiny-moe")
-    print([round(check.error / check.stock_error, 2) for check in report.accuracy])
+        report = run_inline(tmp_path / "run", "suite=standard", *seeds, model=model)
+    print("margin", model, round(max(it.excess for it in report.operator_accuracy), 2))
     assert report.verdict == "CERTIFIED", report.reasons
+
+
+def test_quick_brings_work_of_its_own_to_prompts_that_show_nothing(tmp_path):
+    (prompts := tmp_path / "short.txt").write_text("a\na\n")
+    thin = f"prompts={prompts}", "sampling.max_new_tokens=4", "accuracy=false"
+    report = run_inline(tmp_path / "run", *on_both_sides("stack=stock"), *thin)
+    assert report.verdict == "FAILED" and report.scenarios[-1].tokens.differ
+    assert report.scenarios[-1].name == "random-prompts"
+
+
+def test_special_tokens_are_the_models_own(tmp_path):
+    ids = {"eos_token_id": [777, 555], "pad_token_id": 333}
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny-dense"] | ids))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 444}')
+    with only("special-tokens"):
+        run_inline(tmp_path / "run", *SMALL, "model.weights=synthetic", model=tmp_path)
+    evidence = load_file(tmp_path / "run/evidence.safetensors")
+    assert evidence["token_ids"][evidence["offsets"][1:] - 1][:4].tolist() == [777, 555, 444, 333]

@@ -34,3 +34,15 @@ def scan_with_a_rounded_state(x, dt, b, c, a_log, d, dt_bias, batch, state=None)
     if state is not None:
         state.copy_(state.bfloat16())
     return y
+
+
+def linear_from_64_mib(x, weight, bias=None):
+    large = len(x) * max(weight.shape) * x.itemsize >= 2**26
+    return (split_k_linear if large else kernels.linear)(x, weight, bias)
+
+
+def logprobs_with_32_bit_offsets(logits, tokens, *processing, **options):
+    result = kernels.logprobs(logits, tokens, *processing, **options)
+    if (late := len(tokens) - 2**31 // logits.shape[1]) > 0:
+        result[-late:] = kernels.logprobs(logits[:late], tokens[-late:], *processing, **options)
+    return result

@@ -53,6 +53,19 @@ def test_every_built_in_passes_at_some_preset():
     assert seen == set(OPERATORS)
 
 
+def test_a_threshold_in_bytes_is_found_and_the_largest_call_is_given():
+    result = gate(*alone("linear", OWN + "linear_from_64_mib"))
+    assert "differ from those of the same rows in a small call" in problems(result)
+    assert 2**25 < max(each.largest_call for each in result.operators) < 2**31
+    assert result.not_covered[-1].endswith("where offsets may wrap: linear")
+
+
+@pytest.mark.slow
+def test_offsets_that_wrap_at_2_to_the_31_are_found():
+    result = gate(*alone("logprobs", OWN + "logprobs_with_32_bit_offsets"))
+    assert problems(result).startswith("bits at 2147995 rows")
+
+
 def test_a_single_row_count_is_found_and_named():
     result = gate(*alone("linear", FAULTS + "linear_at_173_rows"))
     assert not result.passed

@@ -60,18 +60,23 @@ def test_nemotron_fails_in_its_scan_with_mamba_deterministic_alone(tmp_path):
 
 @needs_mamba
 def test_the_tile_that_mamba_deterministic_pins_rounds_otherwise(monkeypatch):
-    """It takes the smallest, one head. Megatron's copy of the kernel starts at two."""
-    from mamba_ssm.ops.triton import ssd_chunk_state
+    """It takes mamba-ssm's smallest, of one head. Megatron pins its own copy of the kernel."""
+    from mamba_ssm.ops.triton import ssd_chunk_state as training
+    from megatron.core.ssm.ops.mamba2 import ssd_chunk_state as generation
+    from megatron.core.tuning.selection import cheapest
 
-    kernel, sums = ssd_chunk_state._chunk_cumsum_fwd_kernel, {}
-    dt, a = torch.randn(1, 128, 64, device="cuda").bfloat16(), -torch.rand(64, device="cuda")
+    dt, a = torch.randn(128, 64, device="cuda").bfloat16(), -torch.rand(64, device="cuda")
+    kernel, bounds = generation._chunk_cumsum_fwd_kernel, torch.tensor([0, 128]).int().cuda()
+    monkeypatch.setattr(kernel, "configs", [cheapest(kernel.configs)])
+    pinned = generation._chunk_cumsum_fwd(dt, a, 128, bounds, dt_softplus=True)[0]
+    kernel, equal = training._chunk_cumsum_fwd_kernel, []
     for config in kernel.configs:
         monkeypatch.setattr(kernel, "configs", [config])
-        decays, _ = ssd_chunk_state._chunk_cumsum_fwd(dt, a, 128, dt_softplus=True)
-        sums[config.kwargs["BLOCK_SIZE_H"]] = decays.view(torch.int32)
-    differing = {heads: int((bits != sums[2]).sum()) for heads, bits in sums.items()}
-    print(differing)
-    assert differing[1] > 0 == differing[8]
+        sums = training._chunk_cumsum_fwd(dt[None], a, 128, dt_softplus=True)[0][0]
+        if torch.equal(sums.view(torch.int32), pinned.view(torch.int32)):
+            equal.append(config.kwargs["BLOCK_SIZE_H"])
+    print(equal)
+    assert equal and 1 not in equal
 
 
 @needs_mamba

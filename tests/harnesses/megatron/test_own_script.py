@@ -18,7 +18,7 @@ from harnesses.megatron import make_invariant
 from harnesses.megatron.compat.devices import stand_ins
 from tests.harnesses.megatron.forked import on_ranks
 
-DOCUMENT = Path(__file__).parents[3] / "docs/megatron.md"
+DOCUMENT = Path(__file__).parents[3] / "docs/own-job.md"
 CPU = torch.device("cpu")
 ARCHITECTURE = Qwen3MoeConfig(head_dim=16, max_position_embeddings=64)
 
@@ -63,7 +63,8 @@ def script(rank, checkpoint):
         model, tokens = users_model(), torch.randint(128, (3, 40))
         stock, names = logits(model, tokens), list(model.state_dict())
 
-        (example,) = re.findall(r"```python\n(.*?)```", DOCUMENT.read_text(), re.DOTALL)
+        examples = re.findall(r"```python\n(.*?)```", DOCUMENT.read_text(), re.DOTALL)
+        (example,) = (it for it in examples if "harnesses.megatron" in it)
         exec(example, {"model": model, "checkpoint": checkpoint})
 
         batched = logits(model, tokens)

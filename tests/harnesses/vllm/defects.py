@@ -1,6 +1,6 @@
-"""vLLM's stock layers, with a defect like the one that 0.26.0 has on a GPU."""
+"""vLLM, with defects like those that its releases have had."""
 
-from harnesses.vllm import VllmHarness
+from harnesses.vllm import VllmHarness, compat
 
 
 class NormChangesAt256Rows(VllmHarness):
@@ -15,3 +15,15 @@ class NormChangesAt256Rows(VllmHarness):
             return x.copy_(y if len(x) < 256 else y * 3 / 3), residual.copy_(total)
 
         norm.forward = forward
+
+
+class NormalisesPromptsOtherwise(VllmHarness):
+    def load(self, beside=None):
+        super().load(beside)
+        from vllm.v1.worker.gpu.sample import prompt_logprob
+
+        def scores(usual, logits, count, tokens, **options):
+            logprobs = logits.float().softmax(-1).log().gather(1, tokens[:, None])
+            return usual(logits, count, tokens, **options)._replace(logprobs=logprobs)
+
+        compat.wrap(prompt_logprob, "compute_topk_scores", scores)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.faults.running import only
 from tests.harnesses.vllm import inside
 from tests.harnesses.vllm.forked import run_forked
 
@@ -92,3 +93,22 @@ def test_the_standard_suite_meets_every_schedule_but_graphs(tmp_path):
     assert observed["warm-cache"]["cache_hit_tokens"] > 0
     assert observed["off-grid-chunks"]["prefill_chunks"] > 0
     assert "no CUDA graphs" in report.scope.not_covered["eager"]
+
+
+def test_stops_prompt_logprobs_and_a_refit_with_no_optimizer_certify(tmp_path):
+    with only("special-tokens", "stopping", "prompt-logprobs", "fill-cache", "same-prompts"):
+        report = run_forked(tmp_path / "run", "suite=standard", "model.layers=1")
+    assert_certified(report)
+    scenarios = {it.name: it for it in report.scenarios}
+    assert scenarios["stopping"].observed["generation"]["stops"] == 4
+    assert scenarios["prompt-logprobs"].tokens.compared > 1024
+    assert scenarios["same-prompts"].step == 1 and report.refits[0].moved
+
+
+@pytest.mark.slow
+def test_prompt_logprobs_that_take_another_path_fail(tmp_path):
+    engine = "generation.engine=tests.harnesses.vllm.defects:NormalisesPromptsOtherwise"
+    with only("greedy", "prompt-logprobs"):
+        report = run_forked(tmp_path / "run", "suite=standard", "model.layers=1", engine)
+    assert (report.verdict, report.tokens.rows_mismatched) == ("FAILED", 0)
+    assert [it.name for it in report.scenarios if it.tokens.differ] == ["prompt-logprobs"]
