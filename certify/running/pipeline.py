@@ -48,15 +48,16 @@ class Pipeline:
         plan = SUITES[self.config.suite](workload)
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
-        # On a GPU, an engine sizes its cache by the free memory, so the reference must be done.
-        overlap = self.config.accuracy and self.sides.open["reference"].ask("on_cpu")
         reference = self.sides.open["reference"]
+        # On a GPU, an engine sizes its cache by the free memory, so the reference must be done.
+        overlap = self.config.accuracy and reference.ask("on_cpu")
         yardstick = Yardstick(reference, self.config, workload) if self.config.accuracy else None
         if not overlap:
             self._finish_reference(yardstick)
         reload = Reload(self.sides, plan.after_update) if plan.reloads and not steps else None
-        generated = self._generate(plan.scenarios + plan.before_update * bool(reload))
-        if reload and not self.sides.together:
+        generated = self._generate(plan.scenarios)
+        if reload and not self.sides.together:  # This is generation's only turn.
+            generated += self._generate(plan.before_update)
             reload.generation()
         self._score(generated)
         if overlap:
@@ -66,11 +67,15 @@ class Pipeline:
             if steps:
                 self._train(workload, plan, steps)
             elif reload:
-                self._reload(reload)
+                self._reload(reload, plan)
             self._take_stock()
         except Stopped:
             self.findings.not_covered[OPERATOR_CHECK] = "the run ended before it"
             return
+        self._without_engines(yardstick, plan)
+
+    def _without_engines(self, yardstick: Yardstick | None, plan: Plan) -> None:
+        """These stages need the device's memory."""
         self.display.prefix = ""
         for role in ROLES:
             self.sides.stop(role)
@@ -197,7 +202,9 @@ class Pipeline:
                 self._add_refit(refitter.refit(self.step))
             self._try(plan.after_update)
 
-    def _reload(self, reload: Reload) -> None:
+    def _reload(self, reload: Reload, plan: Plan) -> None:
+        if self.sides.together:  # Only now: restarting a colocated trainer restarts generation.
+            self._try(plan.before_update)
         self._take_stock()  # Localising needs the weights that failed.
         if refit := reload.finish():
             self.step, self.trials = 1, []

@@ -59,6 +59,8 @@ def across_updates(planner: Planner) -> None:
     plan = planner.plan
     planner.add("fill-cache", requests, WARM, to=plan.before_update)
     planner.add("filled-cache", requests, WARM, expectations=[hits], to=plan.before_update)
+    if not plan.before_update:  # An engine must have run, to have anything that can go stale.
+        planner.add("before-refit", requests, to=plan.before_update)
     after: list[Scenario] = []
     planner.add("same-prompts", requests, WARM, to=after)
     plan.after_update[:0] = after  # First, since a cold job would empty the cache.

@@ -4,9 +4,11 @@ import pytest
 
 from certify.running import sides
 from tests.end_to_end.command import run
-from tests.faults.catalogue import GENERATION, engine
+from tests.faults.catalogue import BOTH, GENERATION, engine
 from tests.faults.running import only
 from tests.inline import run_inline
+
+SMALL = "suite=standard", "model.layers=2", "accuracy=false"
 
 
 @pytest.fixture
@@ -24,8 +26,7 @@ def in_turns(tmp_path, monkeypatch):
 
     def take_turns(*overrides):
         with only("greedy", "fill-cache", "same-prompts"):
-            small = "suite=standard", "model.layers=2", "accuracy=false"
-            return run_inline(tmp_path / "run", *small, *overrides), max(loaded)
+            return run_inline(tmp_path / "run", *SMALL, *overrides), max(loaded)
 
     return take_turns
 
@@ -49,3 +50,10 @@ def test_a_refit_from_the_trainer_that_narrows_the_routers_bias_is_named(tmp_pat
     narrows = engine(GENERATION, "NarrowsWhatItIsSent")
     report = run(tmp_path / "run", "tiny-hybrid", "steps=1", *narrows, exits=1)
     assert report["divergence"]["tensor"].endswith("gate.e_score_correction_bias")
+
+
+def test_colocated_generation_fills_its_cache_after_the_trainers_restart(tmp_path):
+    stale = "placement=colocated", *engine(BOTH, "KeepsItsPrefixCache")
+    with only("fresh-process", "fill-cache", "same-prompts"):
+        report = run_inline(tmp_path / "run", *SMALL, *stale)
+    assert [it.name for it in report.scenarios if it.tokens.differ] == ["same-prompts"]
