@@ -269,11 +269,10 @@ def _mamba_tiles(resolved: Resolved) -> Iterator[Finding]:
         _get(resolved, f"training.options.env.{name}")
         for name in ("MAMBA_DETERMINISTIC", "TRITON_CACHE_AUTOTUNING")
     )
-    if cached.value == "1":
-        return
-    if str(pinned.value).startswith("1"):
+    if str(pinned.value).startswith("1") and cached.value != "1":
         problem = "MAMBA_DETERMINISTIC alone gives training's scan a tile that generation's lacks."
         yield _set("reason", cached, problem, "1", sources.MEGATRON_TE)
     else:
-        problem = "Each process picks the scan's tiles by timing, and some tiles round otherwise."
-        yield _set("caution", cached, problem, "1", sources.MEGATRON_TE)
+        problem = "Training's scan picks its tile by timing, and only one has generation's bits."
+        fix = f"Run certify on the job's node with {cached.key}=1, and keep that Triton cache."
+        yield Finding("caution", cached, problem, fix, sources.MEGATRON_TE)

@@ -241,4 +241,4 @@ def test_mamba_deterministic_is_a_reason_unless_autotuning_is_cached(capsys):
 
     assert kinds() == ["cautions"]
     assert kinds("MAMBA_DETERMINISTIC") == ["reasons"]
-    assert kinds("MAMBA_DETERMINISTIC", "TRITON_CACHE_AUTOTUNING") == []
+    assert kinds("MAMBA_DETERMINISTIC", "TRITON_CACHE_AUTOTUNING") == ["cautions"]

@@ -75,8 +75,7 @@ def test_the_tile_that_mamba_deterministic_pins_rounds_otherwise(monkeypatch):
         sums = training._chunk_cumsum_fwd(dt[None], a, 128, dt_softplus=True)[0][0]
         if torch.equal(sums.view(torch.int32), pinned.view(torch.int32)):
             equal.append(config.kwargs["BLOCK_SIZE_H"])
-    print(equal)
-    assert equal and 1 not in equal
+    assert equal == [2]
 
 
 @needs_mamba
