@@ -1,4 +1,22 @@
+import os
+import shutil
+
 import pytest
+
+HAS_A_GPU = shutil.which("nvidia-smi") is not None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """The tests on a GPU each want all of its memory."""
+    return 0 if HAS_A_GPU else min(4, len(os.sched_getaffinity(0)))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Hundreds of skips for want of a GPU would hide one that matters."""
+    if not HAS_A_GPU:
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("gpu")])
+        items[:] = [it for it in items if not it.get_closest_marker("gpu")]
 
 
 def pytest_runtest_setup(item):
