@@ -1,5 +1,6 @@
 """Megatron assumes CUDA. These stand-ins let it run on a CPU, over gloo."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -40,6 +41,7 @@ def _cpu_patches() -> Patches:
         (torch.cuda, "current_stream", _Done),
         (torch.cuda, "stream", nullcontext),
         (torch.cuda, "synchronize", _Done),
+        (torch.cuda, "memory_stats", Counter),  # Suspending the engine logs them.
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (torch.Tensor, "pin_memory", lambda tensor: tensor),

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from certify.comparison.accuracy import OPERATOR_CHECK
 from certify.config.schema import ROLES
 from certify.report import EVIDENCE_FILE
 from certify.report.evidence import PER_SEQUENCE, PER_TOKEN, RESULTS, Evidence
@@ -150,7 +151,8 @@ def test_a_later_pair_hides_no_break_in_a_history_but_for_a_first_crash(compare)
 
 @pytest.mark.parametrize("field", ["suite_version", "weights_version"])
 def test_another_version_of_the_suite_or_the_weights_is_no_change_of_bits(compare, field):
-    newer = {"scope": Scope(device="cpu", weights_digest="cd" * 32, **{field: 2})}
+    untraced = {"not_covered": {OPERATOR_CHECK: "the training engine cannot be traced"}}
+    newer = {"scope": Scope(device="cpu", weights_digest="cd" * 32, **untraced, **{field: 2})}
     for options, expected in ((), 3), (["--require-same-bits"], 1):
         code, text = compare(PASSED, MOVED | newer, options=options, form="text")
         assert code == expected and text.startswith("NOT COMPARABLE")

@@ -102,7 +102,8 @@ class TestAccuracy:
     def test_equal_and_wrong_fails(self, run):
         report = run(*self.wrong_norm)
         assert report.verdict == "FAILED"
-        assert "raw logprobs are not right" in only_reason(report)
+        whole, alone = report.reasons
+        assert "raw logprobs are not right" in whole and "result of rms_norm" in alone
         assert report.accuracy[0].tokens >= 512
 
     def test_switching_it_off_is_recorded_in_the_scope(self, run):
@@ -114,7 +115,8 @@ class TestAccuracy:
         kernels = on_both_sides(f"kernels.logprobs={UNSOUND}:logprobs_without_temperature")
         report = run("sampling.temperature=0.7", *kernels)
         assert report.verdict == "FAILED"
-        assert "processed logprobs are not right" in only_reason(report)
+        whole, alone = report.reasons
+        assert "processed logprobs are not right" in whole and "result of logprobs" in alone
 
     @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
     def test_other_precisions_pass(self, run, dtype):

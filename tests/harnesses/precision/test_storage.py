@@ -9,7 +9,7 @@ from certify.config.load import load_config
 from certify.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.precision.modules import linear_modules
-from certify.protocol import Job, Request, Schedule, Setup
+from certify.protocol import Fp8, Job, Request, Schedule, Setup
 from harnesses.precision.storage import storage_of
 from harnesses.precision.yardstick import by_definition
 from harnesses.transformers import TransformersHarness
@@ -59,7 +59,7 @@ def test_the_accuracy_checks_stock_model_rounds_each_module_of_the_recipe(model)
     job = Job([Request(0, (1, 2, 3), 2, forced=(4, 5))], config.sampling, Schedule(1))
 
     def digest(path, dtype="bf16"):
-        model = replace(plain, mxfp8={"training": {path: "mxfp8"}})
+        model = replace(plain, fp8={"training": Fp8("mxfp8", {path: "mxfp8"}, [])})
         return Reference(config, model, lambda _: None).score(job, dtype)[0].digests[0]
 
     paths = [None, *linear_modules(plain)[0], *linear_modules(plain)[1][-4:]]
