@@ -18,8 +18,14 @@ import psutil
 
 # Code under test never sees the key, and an engine never mistakes the launcher's ranks for its own.
 WITHHELD = re.compile(r"CERTIFY_SIGNING_KEY|TORCHELASTIC_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
-# OpenMP's long default spin makes a run ten times slower when other jobs share its cores.
-DEFAULTS = {"PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "3000"}
+DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    # OpenMP's long default spin makes a run ten times slower when other jobs share its cores.
+    "GOMP_SPINCOUNT": "3000",
+    # glibc would unmap each freed tensor, and fault its pages in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
 LAST_WORDS_SECONDS = 2  # A daemon that a worker left behind may hold its output open for ever.
 
 
