@@ -14,7 +14,7 @@ import torch
 from cases import CASES, Case
 from timing import ceilings, race
 
-from harnesses.platform import choose_device, device_name
+from harnesses.common.platform import choose_device, device_name
 
 
 def measure(case: Case, device: torch.device, bandwidth: float, rate: float) -> float | None:

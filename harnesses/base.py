@@ -19,16 +19,16 @@ from certify.protocol import (
     Transfer,
     tie_size,
 )
-from harnesses import distributed, platform
+from harnesses.common import distributed, platform
+from harnesses.common.readout import Readout, Truncate, tensor_digest
+from harnesses.common.recorder import Listener, Recorder
+from harnesses.common.reductions import ReductionWatch
+from harnesses.common.replacements import kernel_sources, load_kernels
+from harnesses.common.timing import Head
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import read_architecture
 from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
-from harnesses.readout import Readout, Truncate, tensor_digest
-from harnesses.recorder import Listener, Recorder
-from harnesses.reductions import ReductionWatch
-from harnesses.replacements import kernel_sources, load_kernels
-from harnesses.timing import Head
 
 ROUTERS = (".gate.weight", ".gate.e_score_correction_bias", "router.layer.weight")
 

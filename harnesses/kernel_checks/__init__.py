@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from certify.protocol import Progress, Setup, UsageError
-from harnesses import platform
+from harnesses.common import platform
+from harnesses.common.replacements import load_kernels
 from harnesses.kernel_checks import large, measures, rows, sequences
 from harnesses.kernel_checks.cases import Case, model_cases
 from harnesses.kernel_checks.inputs import Inputs
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import check_invariant, read_architecture
-from harnesses.replacements import load_kernels
 from harnesses.tracing.calls import Call
 from harnesses.tracing.capture import probe
 from harnesses.tracing.hashes import hash_result

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from certify.protocol import UsageError
-from harnesses.forwards import Invariant
+from harnesses.common.forwards import Invariant
 from harnesses.kernels import AttentionBatch, Kernels
 from harnesses.megatron.compat import layers, require
 from harnesses.megatron.reuse import reused

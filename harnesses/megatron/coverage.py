@@ -15,7 +15,14 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.utils import unwrap_model
 from torch.distributed.tensor import DTensor
 
-from harnesses.forwards import is_patched, is_replaced, lacking, origin, patched_over, unknown
+from harnesses.common.forwards import (
+    is_patched,
+    is_replaced,
+    lacking,
+    origin,
+    patched_over,
+    unknown,
+)
 from harnesses.megatron.hybrid import arithmetic_settings
 from harnesses.models.hybrid import is_hybrid
 

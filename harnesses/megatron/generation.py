@@ -12,11 +12,11 @@ import torch.distributed as dist
 from megatron.core.inference.sampling_params import SamplingParams
 
 from certify.protocol import Completion, Launch
+from harnesses.common.readout import PAST_A_STOP, join, split
 from harnesses.megatron.compat.engine import Pass, limited, observed
 from harnesses.megatron.groups import rotated
 from harnesses.megatron.passes import Passes
 from harnesses.megatron.sampling import returning_logprobs
-from harnesses.readout import PAST_A_STOP, join, split
 
 
 class Generation:

@@ -11,7 +11,7 @@ from megatron.core.inference.shards import build_inference_pg_collection
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from certify.protocol import Setup
-from harnesses.distributed import PATIENCE
+from harnesses.common.distributed import PATIENCE
 
 
 def make_groups(setup: Setup) -> Any:

@@ -24,7 +24,7 @@ from certify.protocol import (
     Work,
 )
 from harnesses.base import TorchHarness
-from harnesses.control import planted_difference
+from harnesses.common.control import planted_difference
 from harnesses.limits import megatron as limits
 from harnesses.megatron import fp8, sampling
 from harnesses.megatron.attention import use_attention

@@ -18,8 +18,8 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer
 from torch import Tensor
 
 from certify.protocol import Setup, UsageError
+from harnesses.common.mamba import Mamba
 from harnesses.kernels import Kernels, StateBatch
-from harnesses.mamba import Mamba
 from harnesses.megatron.attention import packed_offsets
 from harnesses.megatron.compat import mamba
 from harnesses.megatron.compat.layers import announce_use, torch_norm

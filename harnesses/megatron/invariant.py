@@ -10,8 +10,8 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from certify.protocol import UsageError
-from harnesses import mamba
-from harnesses.forwards import autocast_dtype, refuse, replace_forward
+from harnesses.common import mamba
+from harnesses.common.forwards import autocast_dtype, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.megatron import coverage
 from harnesses.megatron.attention import check_mask, self_attention, use_attention

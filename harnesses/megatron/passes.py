@@ -5,10 +5,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from certify.protocol import Launch, Progress
+from harnesses.common.readout import Readout
+from harnesses.common.recorder import Recorder, RowKeys
+from harnesses.common.reductions import ReductionWatch
 from harnesses.megatron.routing import Routers
-from harnesses.readout import Readout
-from harnesses.recorder import Recorder, RowKeys
-from harnesses.reductions import ReductionWatch
 
 # Watching doubles the cost of a pass, and later ones repeat the same operators.
 WATCHED_PASSES = 2

@@ -9,8 +9,8 @@ import torch
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from torch import Tensor
 
+from harnesses.common.recorder import Recorder, RowKeys
 from harnesses.megatron.compat import patched
-from harnesses.recorder import Recorder, RowKeys
 
 
 class Routers:

@@ -1,9 +1,9 @@
 """Where the harness runs Megatron otherwise than a job does."""
 
 from certify.protocol import Setup
+from harnesses.common.readout import OUR_DRAW
 from harnesses.megatron import fp8
 from harnesses.megatron.settings import SECTIONS, Settings
-from harnesses.readout import OUR_DRAW
 
 
 def unlike_a_job(setup: Setup, settings: Settings) -> list[str]:

@@ -11,10 +11,10 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from certify.protocol import Completion, Launch, Request
+from harnesses.common.readout import split
+from harnesses.common.recorder import RowKeys
 from harnesses.megatron.groups import rotated
 from harnesses.megatron.passes import Passes
-from harnesses.readout import split
-from harnesses.recorder import RowKeys
 
 # From a batch's requests and the processed logprobs of their tokens, to its share of the loss.
 Loss = Callable[[Sequence[Request], torch.Tensor], torch.Tensor]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from certify.protocol import Setup
-from harnesses import platform
+from harnesses.common import platform
 from harnesses.megatron.hybrid import shape_settings
 from harnesses.models.architecture import head_size
 from harnesses.models.hybrid import is_hybrid

@@ -8,9 +8,9 @@ from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from certify.protocol import Job, Lap, UsageError, Work
+from harnesses.common.timing import Head, Stopwatch, drop_gradients, now
 from harnesses.megatron.compat.engine import Pass, observed
 from harnesses.megatron.scoring import Microbatch
-from harnesses.timing import Head, Stopwatch, drop_gradients, now
 
 
 def time_generation(engine: Any, job: Job, head: Head) -> dict[Work, Lap]:

@@ -12,7 +12,7 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from certify.protocol import Completion, Request
-from harnesses.grpo import clipped_loss
+from harnesses.common.grpo import clipped_loss
 from harnesses.megatron.scoring import Scoring
 from harnesses.megatron.settings import Settings
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from certify.protocol import Model, Setup, UsageError
+from harnesses.common.platform import DTYPES, device_name
 from harnesses.kernels.mxfp8 import round_to_mxfp8
 from harnesses.kernels.mxfp8_linear import mxfp8_of
-from harnesses.platform import DTYPES, device_name
 from harnesses.precision.modules import ROUTER, module_path, module_weights
 from harnesses.precision.storage import quantise_modules
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from certify.protocol import Job, Launch, Outcome
-from harnesses import mamba
 from harnesses.base import TorchHarness
+from harnesses.common import mamba
+from harnesses.common.readout import row_digests
+from harnesses.common.recorder import RowKeys
 from harnesses.kernels import Kernels
-from harnesses.readout import row_digests
-from harnesses.recorder import RowKeys
 from harnesses.tracing.attention import probe_attention, without_spare_pages
 from harnesses.tracing.calls import Call, pack
 from harnesses.tracing.hashes import hash_result, tensors

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harnesses.common.recorder import RowKeys
 from harnesses.kernels import StateBatch
 from harnesses.models import hybrid
-from harnesses.recorder import RowKeys
 
 # What a site shows of each Mamba operator's result.
 MAMBA_RESULTS = {"causal_conv": "convolved", "mamba_scan": "scan"}

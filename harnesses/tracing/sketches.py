@@ -9,7 +9,7 @@ from torch import Tensor
 
 from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
-from harnesses.recorder import RowKeys
+from harnesses.common.recorder import RowKeys
 from harnesses.tracing.hashes import multipliers
 from harnesses.tracing.tracer import Tracer
 

@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map_only
 
 from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
+from harnesses.common.recorder import RowKeys
 from harnesses.kernels import Kernels
 from harnesses.models.architecture import head_size
 from harnesses.models.hybrid import is_hybrid
-from harnesses.recorder import RowKeys
 from harnesses.tracing import hybrid
 from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import by_expert, hash_routing, hash_rows, tensors

@@ -14,7 +14,7 @@ import transformers
 from transformers.utils import chat_template_utils
 
 from certify.protocol import UsageError
-from harnesses.forwards import is_one_of
+from harnesses.common.forwards import is_one_of
 from harnesses.limits.transformers import OLDEST, check_release
 from harnesses.models.hybrid import is_hybrid
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from harnesses.forwards import (
+from harnesses.common.forwards import (
     is_one_of,
     is_patched,
     is_replaced,

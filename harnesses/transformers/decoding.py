@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from certify.protocol import Completion, Job, Progress, Request
-from harnesses.readout import Readout
+from harnesses.common.readout import Readout
 from harnesses.transformers.batches import padded
 from harnesses.transformers.caches import BatchCache, Keys, PrefixCache
 from harnesses.transformers.passes import Forward

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harnesses.forwards import autocast_dtype
+from harnesses.common.forwards import autocast_dtype
 from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers.coverage import unwrap
 

@@ -17,16 +17,16 @@ from certify.protocol import (
     Setup,
     Work,
 )
-from harnesses import platform
 from harnesses.base import TorchHarness
-from harnesses.control import planted_difference
-from harnesses.grpo import MasterAdam, clipped_loss
+from harnesses.common import platform
+from harnesses.common.control import planted_difference
+from harnesses.common.grpo import MasterAdam, clipped_loss
+from harnesses.common.readout import OUR_DRAW
+from harnesses.common.recorder import Recorder
 from harnesses.limits import transformers as limits
 from harnesses.models.hybrid import is_hybrid
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
-from harnesses.readout import OUR_DRAW
-from harnesses.recorder import Recorder
 from harnesses.transformers import compat
 from harnesses.transformers.caches import PrefixCache, can_rearrange
 from harnesses.transformers.decoding import Decoder

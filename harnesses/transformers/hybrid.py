@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harnesses.common.mamba import OPERATORS, Mamba, States
 from harnesses.kernels import Kernels, StateBatch
-from harnesses.mamba import OPERATORS, Mamba, States
 from harnesses.transformers import compat
 from harnesses.transformers.attention import Unpadding
 from harnesses.transformers.dtypes import cast

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harnesses.forwards import refuse, replace_forward
+from harnesses.common.forwards import refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.route import router_logits
 from harnesses.models.architecture import check_invariant, rotary_table

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from certify.protocol import Launch, Request
-from harnesses.recorder import Recorder
-from harnesses.reductions import ReductionWatch
+from harnesses.common.recorder import Recorder
+from harnesses.common.reductions import ReductionWatch
 from harnesses.transformers import compat
 from harnesses.transformers.batches import Inputs
 

@@ -24,12 +24,12 @@ from certify.protocol import (
     Shown,
     UsageError,
 )
-from harnesses import platform
+from harnesses.common import platform
+from harnesses.common.readout import Readout
 from harnesses.models.architecture import expert_count, read_architecture
 from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.precision.yardstick import RoundedLinears
-from harnesses.readout import Readout
 from harnesses.tracing.points import model_points
 from harnesses.tracing.values import Values, assemble
 from harnesses.transformers import compat

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from certify.protocol import Completion, Request
-from harnesses.readout import Readout, split
+from harnesses.common.readout import Readout, split
 from harnesses.transformers.batches import packed, padded
 from harnesses.transformers.passes import Forward
 

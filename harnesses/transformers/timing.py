@@ -6,7 +6,7 @@ import torch
 from transformers import DynamicCache
 
 from certify.protocol import Job, Lap, Work
-from harnesses.timing import Head, Stopwatch, drop_gradients, now
+from harnesses.common.timing import Head, Stopwatch, drop_gradients, now
 from harnesses.transformers import compat
 
 

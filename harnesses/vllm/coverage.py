@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from harnesses.forwards import is_replaced, origin, unknown
+from harnesses.common.forwards import is_replaced, origin, unknown
 from harnesses.vllm import compat, logprobs
 from harnesses.vllm.plugin import INVARIANT
 

@@ -10,12 +10,12 @@ import torch
 
 from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Work
 from harnesses.base import TorchHarness
+from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
 from harnesses.models.architecture import expert_count
 from harnesses.models.weights import Weights
 from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
-from harnesses.readout import OUR_DRAW
 from harnesses.vllm import compat, invariant, settings
 from harnesses.vllm.precision import quantise_model
 from harnesses.vllm.probes import RouteLog, WatchedCalls

@@ -12,8 +12,8 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend
 
+from harnesses.common.mamba import Mamba
 from harnesses.kernels import Kernels, StateBatch
-from harnesses.mamba import Mamba
 
 
 class StateBatchBuilder(AttentionMetadataBuilder):

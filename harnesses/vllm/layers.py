@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 
 from certify.protocol import UsageError
-from harnesses import mamba
-from harnesses.forwards import Invariant, refuse, replace_forward
+from harnesses.common import mamba
+from harnesses.common.forwards import Invariant, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.fusions import add_rms_norm, attention_into, rms_norm_rope
 from harnesses.kernels.stack import may_fuse

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harnesses.forwards import Invariant, is_replaced
+from harnesses.common.forwards import Invariant, is_replaced
 from harnesses.kernels import Kernels, truncate
 from harnesses.vllm import compat
 

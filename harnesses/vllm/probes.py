@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from harnesses.recorder import Recorder
-from harnesses.reductions import ReductionWatch
+from harnesses.common.recorder import Recorder
+from harnesses.common.reductions import ReductionWatch
 from harnesses.vllm import compat
 
 

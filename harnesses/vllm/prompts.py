@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm import SamplingParams
 
 from certify.protocol import Completion
-from harnesses.readout import row_digests
+from harnesses.common.readout import row_digests
 from harnesses.vllm import compat
 from harnesses.vllm.stepping import Stepper
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from certify.protocol import Feature, Setup, UsageError
+from harnesses.common.platform import DTYPES
 from harnesses.limits import vllm as limits
 from harnesses.models import hybrid
 from harnesses.models.architecture import head_size
-from harnesses.platform import DTYPES
 from harnesses.vllm import plugin
 
 LOAD_FORMAT = limits.FIXED["load_format"]

@@ -10,8 +10,8 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from certify.protocol import Completion, Job, Launch, Progress, Request, Sampling, UsageError
-from harnesses.readout import PAST_A_STOP, Readout, row_digests
-from harnesses.recorder import Recorder
+from harnesses.common.readout import PAST_A_STOP, Readout, row_digests
+from harnesses.common.recorder import Recorder
 from harnesses.vllm import compat
 
 # Steps in a row that run no pass, after which the scheduler has evidently given up.

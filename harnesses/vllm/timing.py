@@ -7,7 +7,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from certify.protocol import Job, Lap, UsageError, Work
-from harnesses.timing import Stopwatch
+from harnesses.common.timing import Stopwatch
 from harnesses.vllm import compat
 from harnesses.vllm.stepping import drop_prefix_cache
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from harnesses import kernels
-from harnesses.reductions import ReductionWatch
+from harnesses.common.reductions import ReductionWatch
 from harnesses.transformers import TransformersHarness
 from harnesses.transformers.caches import PrefixCache
 from tests.faults import arithmetic

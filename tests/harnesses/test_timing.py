@@ -13,7 +13,7 @@ from certify.bench.alone import bench_config
 from certify.config.load import load_config
 from certify.protocol import Job, Request, Sampling, Schedule, UsageError
 from certify.running import launchers
-from harnesses import readout, recorder, reductions, timing
+from harnesses.common import readout, recorder, reductions, timing
 from harnesses.kernels import Kernels
 from tests.certify.samples import certify
 from tests.end_to_end import command

@@ -7,8 +7,8 @@ from megatron.core.inference.utils import InferenceMode
 from megatron.core.ssm import mamba_context_parallel, mamba_mixer
 from torch.nn.functional import pad
 
+from harnesses.common.mamba import States
 from harnesses.kernels import StateBatch
-from harnesses.mamba import States
 from harnesses.megatron.compat import patched, require
 from harnesses.megatron.compat.layers import HAVE_TE
 

@@ -17,7 +17,7 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from transformers import AutoConfig, Qwen3MoeConfig
 
-from harnesses import distributed
+from harnesses.common import distributed
 from harnesses.megatron import hybrid
 from harnesses.megatron.compat.devices import stand_ins
 from harnesses.models.presets import PRESETS

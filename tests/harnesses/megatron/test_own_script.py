@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.transformer_config import TransformerConfig
 from transformers import Qwen3MoeConfig
 
-from harnesses import distributed
+from harnesses.common import distributed
 from harnesses.megatron import make_invariant
 from harnesses.megatron.compat.devices import stand_ins
 from tests.harnesses.megatron.forked import on_ranks

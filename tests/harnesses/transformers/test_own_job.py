@@ -11,7 +11,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from harnesses import distributed, is_invariant, kernels
+from harnesses import is_invariant, kernels
+from harnesses.common import distributed
 from harnesses.transformers import make_invariant
 from tests.harnesses.kernels.checks import assert_same_bits
 from tests.harnesses.megatron.forked import on_ranks
