@@ -3,16 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from certify.dumps.result import Diff
-    from certify.dumps.tensors import compare_logprobs
+    from certify.commands.diff.result import Diff
+    from certify.commands.diff.tensors import compare_logprobs
 
 __all__ = ["Diff", "UsageError", "compare_logprobs"]
 
 # Every command imports this package, so these load only when they are asked for.
-_MODULES = {"Diff": "certify.dumps.result", "compare_logprobs": "certify.dumps.tensors"}
+_MODULES = {
+    "Diff": "certify.commands.diff.result",
+    "compare_logprobs": "certify.commands.diff.tensors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from certify.config.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack
-from certify.errors import UsageError
-from certify.inputs.checkpoint import has_tokenizer, weight_files
+from certify.core.checkpoint import has_tokenizer, weight_files
+from certify.core.errors import UsageError
+from certify.core.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack
 from certify.report.bench import Work
 
 __all__ = [

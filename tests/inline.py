@@ -11,10 +11,10 @@ from unittest import mock
 
 from rich.console import Console
 
-from certify.config.load import load_config
+from certify.commands.run.signed import run_config
+from certify.loading import load_config
 from certify.running import side
 from certify.running.launchers import Launchers
-from certify.running.run import run_config
 from certify.running.serve import Server
 
 

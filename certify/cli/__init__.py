@@ -25,7 +25,7 @@ from certify.cli.run import run
 from certify.cli.show import show
 from certify.cli.sign import sign
 from certify.cli.verify import verify
-from certify.errors import Inconclusive, UsageError
+from certify.core.errors import Inconclusive, UsageError
 from certify.report.printable import printable
 
 # Click's own UsageError, which newer Typers keep in a private copy of Click.

@@ -9,7 +9,7 @@ from certify.cli.common import (
     require_one_format,
 )
 from certify.cli.run import ConfigArguments, split_arguments
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 
 def bench(
@@ -18,8 +18,8 @@ def bench(
     """Time a stack against the same engine's stock and native stacks."""
     from rich.console import Console
 
-    from certify.bench.alone import bench_config
-    from certify.config.load import resolve, runnable
+    from certify.commands.bench.alone import bench_config
+    from certify.loading import resolve, runnable
     from certify.views.bench import bench_page
 
     require_one_format(form, as_json)

@@ -19,8 +19,8 @@ def check(
     """Show each side's effective settings, and why they cannot be bitwise. Loads no model."""
     from rich.console import Console
 
-    from certify.config.load import resolve
-    from certify.recipes.check import Check
+    from certify.check.result import Check
+    from certify.loading import resolve
     from certify.views.text import print_page
 
     result = Check(resolve(config, overrides or ()))

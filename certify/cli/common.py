@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from certify.cli.output import announce, still_read
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.report.printable import printable
 
 if TYPE_CHECKING:

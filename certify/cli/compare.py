@@ -13,7 +13,7 @@ from certify.cli.common import (
     require_one_format,
 )
 from certify.cli.once import TrustFiles, once
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 
 def compare(
@@ -35,7 +35,7 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Say whether parity still holds, whether the bits moved, and what changed."""
-    from certify.history.compare import History, compare_runs
+    from certify.commands.compare.history import History, compare_runs
     from certify.report.read import InvalidReport, require_folder
     from certify.signing.authenticate import authenticate
     from certify.signing.requirements import other_source, require_full_hash

@@ -27,10 +27,10 @@ def diff(
     """Compare the bits of the logprobs that a training run recorded."""
     from rich.console import Console
 
-    from certify.dumps.diff import diff_batches
-    from certify.dumps.files import read_dumps
-    from certify.dumps.page import diff_page
+    from certify.commands.diff.files import read_dumps
+    from certify.commands.diff.verdict import diff_batches
     from certify.report.schema import EXIT_CODES
+    from certify.views.diff import diff_page
     from certify.views.text import print_page
 
     result = diff_batches(read_dumps(files), out, key)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from certify.cli.common import FolderArgument, JsonOption, print_json
-from certify.errors import Inconclusive, UsageError
+from certify.core.errors import Inconclusive, UsageError
 from certify.report import REPORT_FILE
 
 ReproduceOption = Annotated[
@@ -24,11 +24,11 @@ def explain(
     """Say where and when the two sides part."""
     from rich.console import Console
 
+    from certify.commands.run.signed import run_config
     from certify.localising.reproduce import named_code, recall, recorded_config
     from certify.report.read import parse_report, read_file, require_folder
     from certify.report.schema import EXIT_CODES
     from certify.running.display import Display
-    from certify.running.run import run_config
     from certify.views.divergence import explain_page
     from certify.views.text import print_page
 

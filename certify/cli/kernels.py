@@ -10,8 +10,8 @@ def kernels(arguments: ConfigArguments = None, as_json: JsonOption = False) -> N
     """Check each operator at the model's shapes: invariance, error and speed."""
     from rich.console import Console
 
-    from certify.config.load import load_config
-    from certify.operators.gate import check_kernels
+    from certify.commands.kernels import check_kernels
+    from certify.loading import load_config
     from certify.running.display import Display
     from certify.views.kernels import kernels_page
     from certify.views.text import print_page

@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 Value = TypeVar("Value")
 

@@ -8,7 +8,7 @@ import typer
 
 from certify.cli.common import JsonOption, KeyOption, print_error, print_json
 from certify.cli.output import Saved
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 ConfigArguments = Annotated[
     list[str] | None,
@@ -39,10 +39,10 @@ def run(
     """Generate, score, compare the bits and sign a report."""
     from rich.console import Console
 
-    from certify.config.load import resolve, runnable
+    from certify.commands.run.signed import run_config
+    from certify.loading import resolve, runnable
     from certify.report.schema import EXIT_CODES
-    from certify.running.run import run_config
-    from certify.running.saving import Unsaved
+    from certify.signing.saving import Unsaved
     from certify.views.text import print_verdict
 
     resolved = runnable(resolve(*split_arguments(arguments)))

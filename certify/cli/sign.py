@@ -5,7 +5,7 @@ import typer
 
 from certify.cli.common import FolderArgument, JsonOption, print_json
 from certify.cli.once import once
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.report import SIGNATURE_FILE
 from certify.report.printable import printable
 

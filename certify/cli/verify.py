@@ -12,7 +12,7 @@ from certify.cli.common import (
     require_one_format,
 )
 from certify.cli.once import TrustFiles, once
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 
 def verify(
@@ -41,9 +41,9 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check a run's signature, recount its evidence, and exit 0 only if it passed."""
-    from certify.bench.bounds import TaxBound
     from certify.report.read import require_folder
     from certify.signing.asked import AskedRun
+    from certify.signing.bounds import TaxBound
     from certify.signing.requirements import Gate, Requirement
     from certify.signing.verification import verify_folder
     from certify.views.verification import verification_page

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.bits import finite_or_none
-from certify.config.schema import Config
+from certify.core.schema import Config
 from certify.protocol import OperatorErrors
 from certify.report.schema import Accuracy, OperatorAccuracy
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.bits import bits, finite_or_none, repeats
-from certify.config.schema import ROLES
+from certify.core.schema import ROLES
 from certify.report.evidence import Evidence
 from certify.report.schema import Metrics
 

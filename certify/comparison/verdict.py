@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from certify.comparison.accuracy import MIN_TOKENS, OPERATOR_CHECK
-from certify.config.schema import ROLES
+from certify.core.schema import ROLES
 from certify.report.schema import Metrics, Report, Verdict
 
 DIFFERENCES = {

@@ -1,1 +1,1 @@
-"""The typed config, and reading it from files and overrides."""
+"""Read settings from files and overrides, and check them against the schema."""

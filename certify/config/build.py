@@ -1,12 +1,12 @@
 """From plain data to a checked config."""
 
-from certify.config.presets import presets
 from certify.config.resolved import DEFAULT, Setting
-from certify.config.schema import ROLES, Config
 from certify.config.tree import Places, Tree, leaves
 from certify.config.validate import validate
-from certify.config.wording import shown
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.presets import presets
+from certify.core.schema import ROLES, Config
+from certify.core.wording import shown
 
 
 def build_config(tree: Tree, places: Places) -> Config:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from certify.config.schema import Config
+from certify.core.schema import Config
 
 Kind = Literal[
     "reason",  # Why the two sides cannot be bitwise.

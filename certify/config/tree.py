@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from certify.config.wording import shown
 from certify.config.yamltree import MAX_DEPTH, Key, YamlReader, scalar
-from certify.errors import UsageError
-from certify.inputs.textfile import MIB, read_text
+from certify.core.errors import UsageError
+from certify.core.textfile import MIB, read_text
+from certify.core.wording import shown
 
 Tree = dict[str, Any]
 Places = dict[Key, str]

@@ -7,10 +7,10 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from certify.config.schema import Config, Layout, Section
-from certify.config.wording import shown, suggestion
 from certify.config.yamltree import Key, scalar
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import Config, Layout, Section
+from certify.core.wording import shown, suggestion
 
 _CONTEXT_PARALLELISM = {"cp", "context_parallel", "context_parallel_size", "context_parallelism"}
 _EXPECTED = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from certify.config.wording import shown
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.wording import shown
 
 Key = tuple[str, ...]
 

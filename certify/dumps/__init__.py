@@ -1,1 +1,1 @@
-"""Logprobs that a training run recorded: read in batches, screened, tallied and reported."""
+"""What the readers of recorded logprobs share."""

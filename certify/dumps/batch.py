@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.bits import bits
+from certify.core.errors import UsageError
 from certify.dumps.remarks import Remark
-from certify.errors import UsageError
 from certify.report.evidence import Evidence
 
 BATCH_TOKENS = 2**18  # A reader ends a batch once it has this many.

@@ -4,7 +4,7 @@ from importlib import import_module
 from io import BufferedReader, RawIOBase
 from typing import Any
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 MODULES = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 

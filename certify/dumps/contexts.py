@@ -3,8 +3,8 @@
 from typing import Any
 
 from certify.comparison.bits import common_prefix
+from certify.core.errors import UsageError
 from certify.dumps.vectors import vector
-from certify.errors import UsageError
 
 CONTEXTS = ("generation_ids", "training_ids")
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from certify.core.errors import UsageError
 from certify.dumps.batch import BATCH_TOKENS, Batch, checked_step, complete
-from certify.errors import UsageError
 from certify.report.evidence import PER_TOKEN
 
 MAX_HEADER = 2**20

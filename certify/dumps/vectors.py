@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 
 KINDS = {"logprobs": "f", "token ids": "iu", "zeros and ones": "biuf"}
 

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.inputs.records import CHAT_FIELDS, FIELDS, TOKEN_FIELDS, field_name, no_field_error
 
 DELIMITERS = ",;\t|"

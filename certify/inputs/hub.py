@@ -11,10 +11,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from certify.config.presets import presets
-from certify.config.wording import suggestion
-from certify.errors import UsageError
-from certify.inputs.checkpoint import (
+from certify.core.checkpoint import (
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
@@ -22,6 +19,9 @@ from certify.inputs.checkpoint import (
     has_tokenizer,
     weight_files,
 )
+from certify.core.errors import UsageError
+from certify.core.presets import presets
+from certify.core.wording import suggestion
 
 TIMEOUT_SECONDS = 10
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from certify.config.presets import presets
-from certify.config.schema import ModelChoice
-from certify.config.wording import shown, suggestion
-from certify.errors import UsageError
-from certify.inputs import checkpoint
-from certify.inputs.jsontext import read_object
+from certify.core import checkpoint
+from certify.core.errors import UsageError
+from certify.core.jsontext import read_object
+from certify.core.presets import presets
+from certify.core.schema import ModelChoice
+from certify.core.wording import shown, suggestion
 from certify.protocol import Model
 
 __all__ = ["resolve_model", "tokenizer_digest", "weights_digest"]

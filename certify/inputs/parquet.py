@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow  # type: ignore[import-untyped]
 import pyarrow.parquet  # type: ignore[import-untyped]
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.textfile import MIB, read_bytes
 from certify.inputs.records import FIELDS, field_name, no_field_error
-from certify.inputs.textfile import MIB, read_bytes
 
 
 def parquet_records(path: Path, limit: int) -> Iterator[tuple[str, dict[str, Any]]]:

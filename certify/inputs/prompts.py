@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.jsontext import json_values
+from certify.core.textfile import MIB, read_text
 from certify.inputs.builtin import QUESTIONS
 from certify.inputs.delimited import DELIMITERS, delimited_records
-from certify.inputs.jsontext import json_values
 from certify.inputs.records import FIELDS, field_name, to_prompt
-from certify.inputs.textfile import MIB, read_text
 from certify.protocol import Prompt
 
 __all__ = ["load_prompts"]

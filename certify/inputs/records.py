@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from certify.config.wording import shown
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.wording import shown
 from certify.protocol import Prompt
 
 # In order of preference: the more exact form of a prompt comes first.

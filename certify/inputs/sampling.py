@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from certify.config.limits import short_name
-from certify.config.schema import Config
-from certify.config.wording import shown
-from certify.errors import UsageError
-from certify.inputs.checkpoint import CONFIG, GENERATION_CONFIG
-from certify.inputs.jsontext import read_object
+from certify.core.checkpoint import CONFIG, GENERATION_CONFIG
+from certify.core.errors import UsageError
+from certify.core.jsontext import read_object
+from certify.core.limits import short_name
+from certify.core.schema import Config
+from certify.core.wording import shown
 from certify.inputs.model import knows_generation_config
 from certify.protocol import Model
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from certify.config.schema import Role
+from certify.core.schema import Role
 from certify.localising.replay import Observations, Trace
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from certify.config.schema import Role
+from certify.core.schema import Role
 from certify.localising.difference import Difference, compare, first_difference
 from certify.localising.failure import Failure, alone, first_bad
 from certify.localising.lengths import Prefills, row_count_is_ruled_out, row_count_trigger

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from certify.comparison.bits import bits, common_prefix
-from certify.config.schema import ROLES, Config, Role
+from certify.core.schema import ROLES, Config, Role
 from certify.localising.replay import Replay
 from certify.protocol import Completion, Job, Schedule
 from certify.running.jobs import Trial

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.bits import common_prefix
-from certify.config.schema import Config
+from certify.core.schema import Config
 from certify.localising.difference import Difference
 from certify.localising.failure import both_sides
 from certify.localising.replay import Observations, Trace

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.bits import common_prefix
-from certify.config.schema import Role
+from certify.core.schema import Role
 from certify.protocol import Job, Request
 from certify.running.side import Merged, Side
 from certify.running.sides import Sides

@@ -5,16 +5,16 @@ from collections import defaultdict
 from pathlib import Path
 
 from certify.config.build import build_config
-from certify.config.schema import ROLES, Config
 from certify.config.tree import Places
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import ROLES, Config
 from certify.localising.search import INPUTS
 from certify.localising.trigger import probed_trigger, varies
-from certify.operators.worker import checkers
 from certify.protocol import Model
 from certify.report import REPORT_FILE
 from certify.report.divergence import Divergence
 from certify.report.schema import Report
+from certify.running.checkers import checkers
 from certify.running.display import Display
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from certify.config.schema import ROLES, Config, Role
+from certify.core.schema import ROLES, Config, Role
 from certify.localising.difference import Difference, compare, first_difference, principal, spread
 from certify.localising.experiments import process_trigger, schedule_trigger, setting_trigger
 from certify.localising.failure import Failure, alone, first_failure

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from certify.config.schema import ROLES, Config, Precision, Role
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import ROLES, Config, Precision, Role
 from certify.precision.modules import linear_modules
 from certify.precision.recipe import Matcher, Recipe, locate_recipe
 from certify.protocol import Fp8, Model

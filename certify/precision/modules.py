@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.protocol import Model
 
 ATTENTION = ("self_attention.linear_qkv", "self_attention.linear_proj")

@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from certify.config.schema import ROLES, Role
-from certify.config.wording import shown, suggestion
 from certify.config.yamltree import Key, YamlReader
-from certify.errors import UsageError
-from certify.inputs.textfile import MIB, read_text
+from certify.core.errors import UsageError
+from certify.core.schema import ROLES, Role
+from certify.core.textfile import MIB, read_text
+from certify.core.wording import shown, suggestion
 
 CONFIG_TYPE = "transformer_engine_config_type"
 SWITCHES = (

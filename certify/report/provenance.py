@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlparse
 
-from certify.config.schema import Config
-from certify.inputs.textfile import MIB, read_text
+from certify.core.schema import Config
+from certify.core.textfile import MIB, read_text
 from certify.precision.recipe import locate_recipe
 from certify.protocol import Prompt
 from certify.report import EVIDENCE_FILE, LOGS_FOLDER, REPORT_FILE, SIGNATURE_FILE

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.report import EVIDENCE_FILE, REPORT_FILE, SIGNATURE_FILE
 from certify.report.evidence import Evidence
 from certify.report.schema import Report

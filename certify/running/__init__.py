@@ -1,1 +1,1 @@
-"""Running a config: worker processes, the pipeline through them, and the run's folder."""
+"""Worker processes, and the jobs that a run gives them."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.accuracy import assess, assess_operators
-from certify.config.schema import Config, Role
+from certify.core.schema import Config, Role
 from certify.protocol import Capabilities, Completion, Prompt, Shown
 from certify.report.schema import Accuracy, OperatorAccuracy
 from certify.running.side import Side

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from certify.comparison.bits import Comparison, common_prefix
-from certify.config.schema import Role
-from certify.errors import Inconclusive
+from certify.core.errors import Inconclusive
+from certify.core.schema import Role
 from certify.protocol import Job, Outcome
 from certify.report.evidence import Evidence, Pair
 from certify.report.schema import Control

@@ -18,8 +18,8 @@ from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
 from typing import Any
 
-from certify.config.schema import Config
-from certify.errors import Inconclusive, UsageError
+from certify.core.errors import Inconclusive, UsageError
+from certify.core.schema import Config
 from certify.running.process import Command, Process
 from certify.running.seats import Host, Seat, seat_ranks
 from certify.running.worker import Worker

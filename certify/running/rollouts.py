@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from certify.config.schema import Grpo
+from certify.core.schema import Grpo
 from certify.protocol import Completion, Request, Schedule
 from certify.scenarios.expectations import WITH_GRADIENTS
 from certify.scenarios.scenario import Scenario, Workload

@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.protocol import Setup
 from certify.report.checkout import Checkout
 from certify.report.imports import loaded_modules, trace_imports

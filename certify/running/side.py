@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from certify.errors import Inconclusive
+from certify.core.errors import Inconclusive
 from certify.protocol import Completion, Job, Outcome, Progress, Request
 from certify.running.worker import Worker, gather
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from certify.config.schema import ROLES, Config, Role
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import ROLES, Config, Role
 from certify.inputs.model import resolve_model
 from certify.precision.assignment import assign
 from certify.protocol import Capabilities, Model, Rank, Setup, SideFacts

@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Sequence
 from operator import attrgetter
 
-from certify.config.schema import ROLES, Config, Layout, Role
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import ROLES, Config, Layout, Role
 from certify.protocol import Capabilities
 from certify.scenarios.suites import SUITES
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
-from certify.errors import Inconclusive, UsageError
+from certify.core.errors import Inconclusive, UsageError
 from certify.protocol import Progress
 from certify.report import LOGS_FOLDER
 

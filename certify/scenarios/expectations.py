@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from certify.config.schema import Role
+from certify.core.schema import Role
 from certify.protocol import Activity, Request
 from certify.scenarios.scenario import Expectation
 

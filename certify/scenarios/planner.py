@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from certify.config.schema import Role
+from certify.core.schema import Role
 from certify.protocol import Feature, Request, Schedule
 from certify.scenarios import expectations as expect
 from certify.scenarios.accuracy import noise_tokens

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from certify.config.schema import Role
+from certify.core.schema import Role
 from certify.protocol import Activity, Capabilities, Outcome, Request, Sampling, Schedule
 
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from certify.config.schema import Config
+from certify.core.schema import Config
 from certify.report.schema import Report
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"

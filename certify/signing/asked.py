@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from certify.config.presets import presets
 from certify.config.resolved import Resolved
-from certify.config.schema import ROLES, Config
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.presets import presets
+from certify.core.schema import ROLES, Config
 from certify.report.schema import Report
 
 # These cannot weaken a run. `device` is held against the device that really ran.
@@ -27,8 +27,8 @@ class AskedRun:
     @classmethod
     def read(cls, name: str, overrides: Sequence[str]) -> "AskedRun":
         """Read the config and its files. Nothing is downloaded."""
-        from certify.config.load import resolve, runnable
         from certify.inputs.prompts import load_prompts
+        from certify.loading import resolve, runnable
         from certify.report.provenance import input_digests
 
         resolved = runnable(resolve(name, overrides))

@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.report import EVIDENCE_FILE, REPORT_FILE, SIGNATURE_FILE
 from certify.report.read import parse_evidence, parse_report, read_file
 from certify.report.schema import Report

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from certify.config.schema import ROLES, Layout
-from certify.report.build import config_digest
+from certify.comparison.build import config_digest
+from certify.core.schema import ROLES, Layout
 from certify.report.read import InvalidReport
 from certify.report.schema import Report
 

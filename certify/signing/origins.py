@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from certify.config.schema import ROLES
+from certify.core.schema import ROLES
 from certify.report.schema import Import, Report
 
 MAX_NAMED = 5

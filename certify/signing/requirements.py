@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from certify.bench.bounds import TaxBound
-from certify.config.schema import Config
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import Config
 from certify.report.schema import Report, Scope
 from certify.signing.asked import ABSENT, AskedRun, same, spell
+from certify.signing.bounds import TaxBound
 from certify.signing.origins import left_open, other_versions
 
 THIS_TOOL = "logprob-certify"

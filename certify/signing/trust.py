@@ -9,7 +9,7 @@ from pathlib import Path
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.signing.keys import (
     PublicKey,
     fingerprint,

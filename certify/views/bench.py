@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from certify.config.schema import ModelChoice
+from certify.core.schema import ModelChoice
 from certify.report.bench import Bench, Spread
 from certify.views import words
 from certify.views.page import Page, Row, Section, Tone, section

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from certify.history.changes import Change
-from certify.history.compare import Bits, Entry, History, Pairing, Parity
-from certify.history.movement import Moved, MovedToken, TokenState
+from certify.commands.compare.changes import Change
+from certify.commands.compare.history import Bits, Entry, History, Pairing, Parity
+from certify.commands.compare.movement import Moved, MovedToken, TokenState
 from certify.report.bench import Spread
 from certify.views import words
 from certify.views.divergence import operator_place

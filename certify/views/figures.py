@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from certify.commands.compare.history import History
+from certify.commands.compare.movement import Movement
 from certify.comparison.bits import Comparison, finite_or_none
 from certify.comparison.metrics import ulp_distance
-from certify.history.compare import History
-from certify.history.movement import Movement
 from certify.report.evidence import Evidence
 from certify.report.schema import Report
 from certify.signing.authenticate import SignedRun

@@ -1,6 +1,6 @@
 """The page of `certify kernels`."""
 
-from certify.operators.gate import Gate, Operator
+from certify.commands.kernels import Gate, Operator
 from certify.views import words
 from certify.views.page import Page, Row, section
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from certify.precision.rows import precision_flags, precision_rows
 from certify.report.schema import Report, ScenarioResult
 from certify.views import words
 from certify.views.bench import bench_sections, tax_rows
 from certify.views.divergence import divergence_rows, operator_place
 from certify.views.page import Case, Page, Row, section
+from certify.views.precision import precision_flags, precision_rows
 from certify.views.scope import scope_rows, setting, setup_rows
 
 MAX_NAMED = 8  # Bad tokens of a scenario, or tensors of a refit.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import JsonValue
 
-from certify.config.schema import ROLES, Layout
+from certify.core.schema import ROLES, Layout
 from certify.report.schema import Scope
 from certify.views import words
 from certify.views.page import Row

@@ -15,10 +15,10 @@ from cryptography.hazmat.primitives.serialization import (
 )
 
 from certify.cli import execute
-from certify.config.schema import ROLES, Config
+from certify.comparison.build import build_report
+from certify.core.schema import ROLES, Config
 from certify.protocol import Completion
 from certify.report import EVIDENCE_FILE, REPORT_FILE
-from certify.report.build import build_report
 from certify.report.evidence import Evidence, Pair
 from certify.report.schema import Accuracy, Control, Provenance, Scope, SideRecord, Source
 from certify.signing.bundle import sign_folder

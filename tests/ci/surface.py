@@ -12,8 +12,8 @@ import pkgutil
 import typer
 
 from certify import cli
-from certify.config.load import shipped_configs
-from certify.config.schema import Config
+from certify.core.schema import Config
+from certify.loading import shipped_configs
 
 MODULES = (
     "certify",

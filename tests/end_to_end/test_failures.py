@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from certify.errors import Inconclusive
+from certify.core.errors import Inconclusive
 from certify.running.launchers import Launchers
 from certify.running.process import Command
 from certify.running.worker import gather

@@ -5,11 +5,11 @@ from dataclasses import fields
 
 import pytest
 
-from certify.config.load import resolve
-from certify.errors import UsageError
+from certify.check.refusals import Refusals
+from certify.core.errors import UsageError
 from certify.inputs.model import resolve_model
+from certify.loading import resolve
 from certify.protocol import Model, Rank, Setup
-from certify.recipes.refusals import Refusals
 from certify.running.support import check_capabilities
 from harnesses import limits
 from harnesses.kernels import stack
@@ -18,7 +18,7 @@ from harnesses.megatron import MegatronHarness, settings
 from harnesses.models.architecture import MODEL_TYPES, read_architecture
 from harnesses.models.presets import PRESETS
 from harnesses.transformers import TransformersHarness
-from tests.certify.recipes.samples import model_folder
+from tests.certify.frameworks.nemo_rl.samples import model_folder
 from tests.harnesses.vllm.forked import apart
 
 OUR_ATTENTION = "kernels.attention=harnesses.kernels:attention"

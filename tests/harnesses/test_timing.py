@@ -9,8 +9,8 @@ import pytest
 import torch
 from rich.console import Console
 
-from certify.bench.alone import bench_config
-from certify.config.load import load_config
+from certify.commands.bench.alone import bench_config
+from certify.loading import load_config
 from certify.protocol import Job, Request, Sampling, Schedule, UsageError
 from certify.running import launchers
 from harnesses.common import readout, recorder, reductions, timing

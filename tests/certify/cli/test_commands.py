@@ -6,7 +6,7 @@ from importlib import metadata
 
 import pytest
 
-from certify.errors import Inconclusive, UsageError
+from certify.core.errors import Inconclusive, UsageError
 from certify.report import REPORT_FILE, SIGNATURE_FILE
 from certify.signing.keys import KEY_VARIABLE, create_key
 from tests.certify.samples import certify, edit_json, private_text, write_run

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from certify.config.load import load_config
 from certify.inputs.model import resolve_model, tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
+from certify.loading import load_config
 from certify.report import SIGNATURE_FILE
 from certify.report.precision import PrecisionAudit
 from certify.report.provenance import input_digests

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from certify.comparison.bits import Comparison
+from certify.comparison.build import build_report
 from certify.comparison.metrics import measure, ulp_distance
 from certify.comparison.verdict import judge
 from certify.protocol import Completion
-from certify.report.build import build_report
 from certify.report.evidence import Evidence, Pair
 from certify.report.schema import Provenance, Scope
 

@@ -1,8 +1,8 @@
 import pytest
 
-from certify.config.load import load_config, shipped_configs
-from certify.config.schema import Layout, Sampling
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import Layout, Sampling
+from certify.loading import load_config, shipped_configs
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 import yaml
 
-from certify.config.load import shipped_configs
+from certify.loading import shipped_configs
 from certify.schemas import current
 from tests.certify.samples import sample_evidence, sample_report
 

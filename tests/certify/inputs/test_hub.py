@@ -6,8 +6,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
-from certify.config.schema import Config, ModelChoice
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import Config, ModelChoice
 from certify.inputs import hub
 from certify.inputs.model import resolve_model
 from certify.inputs.sampling import check_sampling

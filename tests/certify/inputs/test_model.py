@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from certify.config.schema import ModelChoice
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import ModelChoice
 from certify.inputs.model import resolve_model, tokenizer_digest, weights_digest
 
 SHARD = "model-2.safetensors"
@@ -128,7 +128,7 @@ def test_the_tokenizer_digest_covers_the_template(folder):
 def test_reading_inputs_imports_no_engine():
     code = """
 import sys
-from certify.config.load import load_config
+from certify.loading import load_config
 from certify.inputs import model, prompts
 model.resolve_model(load_config(None, ["model.name=tiny-moe"]).model)
 assert not {"torch", "transformers"} & set(sys.modules)

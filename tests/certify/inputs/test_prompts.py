@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.inputs import prompts
 from certify.inputs.prompts import load_prompts
 

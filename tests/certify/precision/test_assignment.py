@@ -2,11 +2,11 @@
 
 import pytest
 
-from certify.config.load import load_config, resolve
-from certify.errors import UsageError
+from certify.check.result import Check
+from certify.core.errors import UsageError
 from certify.inputs.model import resolve_model
+from certify.loading import load_config, resolve
 from certify.precision.assignment import assign
-from certify.recipes.check import Check
 from tests.harnesses.precision.recipes import (
     MXFP8,
     STORED,

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.running.launchers import Launch
 from certify.running.seats import Host, seat_ranks
 

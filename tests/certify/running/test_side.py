@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from certify.comparison.bits import Comparison
-from certify.errors import Inconclusive
+from certify.core.errors import Inconclusive
 from certify.protocol import Activity, Completion, Job, Outcome, Request, Sampling, Schedule
 from certify.report.evidence import Evidence
 from certify.running.jobs import Trial

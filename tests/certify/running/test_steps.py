@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.protocol import Completion
 from certify.running.rollouts import advantages
 from tests.certify.running.stale import STALE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from tests.inline import run_inline
 
 

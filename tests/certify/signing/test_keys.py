@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519
 from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, PrivateFormat
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.signing import keys
 from certify.signing.keys import KEY_VARIABLE, create_key, fingerprint, own_key_path, signing_key
 from tests.certify.samples import private_text, public_pem, public_ssh

@@ -1,7 +1,7 @@
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.signing.keys import fingerprint
 from certify.signing.trust import trusted_keys
 from tests.certify.samples import private_text, public_pem, public_ssh

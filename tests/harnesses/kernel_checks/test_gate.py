@@ -8,8 +8,8 @@ import pytest
 from rich.console import Console
 
 from certify.cli import execute
-from certify.config.load import load_config
-from certify.operators.gate import check_kernels
+from certify.commands.kernels import check_kernels
+from certify.loading import load_config
 from certify.running.display import Display
 from harnesses import kernel_checks
 from harnesses.kernel_checks.rows import row_counts

@@ -14,11 +14,11 @@ from unittest import mock
 
 from rich.console import Console
 
-from certify.config.load import load_config
+from certify.commands.run.signed import run_config
+from certify.loading import load_config
 from certify.protocol import Rank
 from certify.running import launchers
 from certify.running.process import Process
-from certify.running.run import run_config
 from certify.running.serve import Server
 
 MEGATRON = ["generation.engine=megatron", "training.engine=megatron"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from tests.harnesses.megatron.forked import assert_certified, layout, layouts, run_forked, run_small
 from tests.harnesses.transformers.test_transformers import build
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from certify.config.schema import ROLES
+from certify.core.schema import ROLES
 from tests.end_to_end.gpu import (
     ON_A_GPU,
     assert_graphs,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from tests.faults.running import only
 from tests.harnesses.transformers.test_hybrid import STATEFUL
 from tests.inline import on_both_sides

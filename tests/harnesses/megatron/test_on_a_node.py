@@ -16,10 +16,10 @@ from megatron.core.quantization.utils import get_quant_config_or_none
 from megatron.core.transformer import transformer_config
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from certify.config.load import load_config, shipped_configs
-from certify.config.schema import ROLES
-from certify.errors import UsageError
+from certify.core.errors import UsageError
+from certify.core.schema import ROLES
 from certify.inputs.model import resolve_model
+from certify.loading import load_config, shipped_configs
 from certify.precision.assignment import assign
 from certify.protocol import Rank, Setup
 from harnesses.limits.megatron import check_model

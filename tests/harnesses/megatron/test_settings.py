@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.protocol import Rank, Setup
 from harnesses.megatron import MegatronHarness, compat

@@ -2,7 +2,7 @@
 
 import yaml
 
-from certify.precision.audit import QUANTISED
+from certify.commands.run.audit import QUANTISED
 
 MXFP8 = {"fp8_quantization_recipe": "mxfp8", "override_nonquantized_autocast": True}
 STORED = MXFP8 | {"fp8_param": True}

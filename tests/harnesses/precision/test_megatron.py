@@ -2,9 +2,9 @@
 
 import pytest
 
-from certify.config.load import load_config
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.inputs.model import resolve_model
+from certify.loading import load_config
 from certify.precision.assignment import assign
 from tests.harnesses.megatron.forked import run_forked
 from tests.harnesses.precision.recipes import MXFP8, STORED, by_pattern, config, experts, quantised

@@ -2,7 +2,7 @@
 
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from tests.end_to_end.command import certify, run
 from tests.harnesses.precision.recipes import (
     MXFP8,

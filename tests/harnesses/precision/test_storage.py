@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from certify.config.load import load_config
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from certify.inputs.model import resolve_model
+from certify.loading import load_config
 from certify.precision.modules import linear_modules
 from certify.protocol import Fp8, Job, Request, Schedule, Setup
 from harnesses.precision.storage import storage_of

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from harnesses.models.presets import PRESETS
 from harnesses.transformers import make_invariant
 from tests.faults.running import only

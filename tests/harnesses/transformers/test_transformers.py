@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from harnesses.transformers import make_invariant
 from tests.inline import run_inline
 

@@ -12,9 +12,9 @@ from unittest import mock
 
 from rich.console import Console
 
-from certify.config.load import load_config
+from certify.commands.run.signed import run_config
+from certify.loading import load_config
 from certify.running import launchers
-from certify.running.run import run_config
 from tests.end_to_end.command import environment
 from tests.harnesses.megatron.forked import ForkedProcess
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from certify.config.load import load_config
+from certify.loading import load_config
 from certify.protocol import Job, Model, Sampling, Setup
 from harnesses.kernels import rms_norm
 from harnesses.models.presets import PRESETS

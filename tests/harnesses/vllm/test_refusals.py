@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from certify.errors import UsageError
+from certify.core.errors import UsageError
 from tests.harnesses.vllm import inside
 from tests.harnesses.vllm.forked import apart
 

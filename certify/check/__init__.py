@@ -1,0 +1,1 @@
+"""What can be said of a config without loading a model."""

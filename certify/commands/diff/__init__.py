@@ -1,0 +1,1 @@
+"""Tally the logprobs that a training run recorded, and judge them."""

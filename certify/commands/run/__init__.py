@@ -1,0 +1,1 @@
+"""Take a config through the pipeline, to a signed folder."""

@@ -1,0 +1,260 @@
+"""The stages of a run: plan, generate, score, check, and then the same after each update."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from certify.commands.bench.measure import measure
+from certify.commands.kernels import sweep_replacements
+from certify.commands.run.audit import audit
+from certify.commands.run.findings import Findings
+from certify.comparison.accuracy import OPERATOR_CHECK
+from certify.core.errors import Inconclusive, UsageError
+from certify.core.schema import ROLES, Role
+from certify.inputs.model import tokenizer_digest, weights_digest
+from certify.inputs.prompts import load_prompts
+from certify.inputs.sampling import check_sampling
+from certify.report.divergence import Divergence
+from certify.report.provenance import input_digests
+from certify.report.schema import Refit
+from certify.running import rollouts
+from certify.running.baseline import Yardstick, tokenise
+from certify.running.jobs import Generated, Generator, Trial, run_control, run_scenario
+from certify.running.refit import Refitter
+from certify.running.reload import Reload
+from certify.running.sides import Sides
+from certify.scenarios.scenario import Plan, Scenario, Workload
+from certify.scenarios.suites import SUITES
+from certify.scenarios.timing import check_workload
+
+
+class Stopped(Exception):
+    """The verdict is in, but the workers can do no more."""
+
+
+class Pipeline:
+    def __init__(self, sides: Sides, findings: Findings, folder: Path) -> None:
+        self.sides, self.findings, self.folder = sides, findings, folder
+        self.config, self.display = sides.config, sides.display
+        self.step = 0
+        self.trials: list[Trial] = []  # Those of the current weights.
+        self.explained = not self.config.explain or self.config.tolerance is not None
+
+    def run(self) -> None:
+        with self.display.stage("starting the engines"):
+            workload = self._start()
+        plan = SUITES[self.config.suite](workload)
+        self.findings.not_covered |= plan.not_covered
+        steps = max(self.config.steps, plan.steps)
+        reference = self.sides.open["reference"]
+        # On a GPU, an engine sizes its cache by the free memory, so the reference must be done.
+        overlap = self.config.accuracy and reference.ask("on_cpu")
+        yardstick = Yardstick(reference, self.config, workload) if self.config.accuracy else None
+        if not overlap:
+            self._finish_reference(yardstick)
+        reload = Reload(self.sides, plan.after_update) if plan.reloads and not steps else None
+        generated = self._generate(plan.scenarios)
+        if reload and not self.sides.together:  # This is generation's only turn.
+            generated += self._generate(plan.before_update)
+            reload.generation()
+        self._score(generated)
+        if overlap:
+            self._finish_reference(yardstick)
+        self._check(yardstick)
+        try:
+            if steps:
+                self._train(workload, plan, steps)
+            elif reload:
+                self._reload(reload, plan)
+            self._take_stock()
+        except Stopped:
+            self.findings.not_covered[OPERATOR_CHECK] = "the run ended before it"
+            return
+        self._without_engines(yardstick, plan)
+
+    def _without_engines(self, yardstick: Yardstick | None, plan: Plan) -> None:
+        """These stages need the device's memory."""
+        self.display.prefix = ""
+        for role in ROLES:
+            self.sides.stop(role)
+        if yardstick is not None:
+            self._check_operators(yardstick)
+        if plan.sweeps_kernels:
+            self._sweep_kernels()
+        if self.config.bench.enabled:
+            self._bench()
+
+    def _start(self) -> Workload:
+        config, findings, sides = self.config, self.findings, self.sides
+        prompts = load_prompts(config.prompts)
+        findings.digests |= input_digests(config, prompts)
+        sides.start(reference=True)
+        findings.substitutions += check_sampling(config, sides.model)
+        if config.bench.enabled:
+            check_workload(config, sides.model)
+        findings.digests["weights"] = weights_digest(sides.model)
+        findings.digests["tokenizer"] = tokenizer_digest(sides.model)
+        for role in ROLES:
+            findings.editable_installs |= sides.open[role].ask("editable_installs")
+        reference = sides.open["reference"]
+        workload = tokenise(reference, config, prompts, sides.capabilities)
+        sizes = (sides.model.config.get(key, 1) for key in ("num_hidden_layers", "hidden_size"))
+        workload = replace(workload, activations=math.prod(sizes))
+        if config.router_replay and not workload.experts:
+            raise UsageError(
+                f"router_replay=true, but {config.model.name} has no experts. Unset it."
+            )
+        findings.substitutions += reference.ask("substitutions")
+        findings.add_digest("prompts", workload.prompts)
+        self.generator = Generator(sides.capabilities["generation"].forcing)
+        return workload
+
+    def _finish_reference(self, yardstick: Yardstick | None) -> None:
+        if yardstick is None:
+            self.sides.stop("reference")
+            return
+        with self.display.stage("computing the reference", 2 * yardstick.job.tokens):
+            yardstick.collect()
+
+    def _check_operators(self, yardstick: Yardstick) -> None:
+        if yardstick.shown:
+            with self.display.stage("checking each operator", 2 * yardstick.operator_job.tokens):
+                self.findings.operator_accuracy = yardstick.measure_operators()
+        else:
+            self.findings.not_covered[OPERATOR_CHECK] = "the training engine cannot be traced"
+        self.sides.stop("reference")
+
+    def _sweep_kernels(self) -> None:
+        """Only for a run that would otherwise certify the user's own kernels."""
+        config, findings = self.config, self.findings
+        replaced = any(config.side(role).kernels for role in ROLES)
+        if not replaced or config.tolerance or any(map(findings.differ, range(self.step + 1))):
+            return
+        try:
+            with self.display.stage("sweeping the kernels"):
+                findings.kernel_faults = sweep_replacements(config, self.sides.model, self.display)
+        except UsageError as error:
+            findings.not_covered["the replaced kernels by themselves"] = str(error)
+
+    def _try(self, scenarios: Sequence[Scenario]) -> None:
+        """Generate every scenario, and then score every one, so that the sides can take turns."""
+        self._score(self._generate(scenarios))
+
+    def _generate(self, scenarios: Sequence[Scenario]) -> list[Generated]:
+        sides, generated = self.sides, []
+        with self._turn("generation", "generating", scenarios):
+            for scenario in scenarios:
+                if scenario.fresh_process:
+                    sides.stop("generation")
+                generated.append(self.generator.generate(sides.use("generation"), scenario))
+        return generated
+
+    def _score(self, generated: Sequence[Generated]) -> None:
+        sides = self.sides
+        with self._turn("training", "scoring", [each.scenario for each in generated]):
+            for each in generated:
+                if each.scenario.fresh_process:
+                    sides.stop("training")
+                job = each.scoring_job(self.config.router_replay)
+                scored = run_scenario(sides.use("training"), "score", job, each.scenario)
+                self._add(Trial(each.scenario, each.job, each.outcome, job, scored, each.unmet))
+
+    def _turn(
+        self, role: Role, stage: str, scenarios: Sequence[Scenario]
+    ) -> AbstractContextManager:
+        self.sides.use(role)
+        if any(scenario.fresh_process for scenario in scenarios):
+            self.sides.expect_restart(role)
+        tokens = sum(it.new_tokens for scenario in scenarios for it in scenario.requests)
+        return self.display.stage(stage, tokens)
+
+    def _add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.findings.add_trial(trial, self.step)
+
+    def _check(self, yardstick: Yardstick | None) -> None:
+        scorer = self.sides.use("training")
+        smallest = min(
+            self.trials, key=lambda it: sum(len(r.sequence) for r in it.scoring_job.requests)
+        )
+        with self.display.stage("planting the control", smallest.scoring_job.tokens):
+            self.findings.control = run_control(scorer, smallest)
+        if yardstick is not None:
+            with self.display.stage("checking accuracy", yardstick.job.tokens):
+                self.findings.accuracy = yardstick.measure(scorer)
+
+    def _train(self, workload: Workload, plan: Plan, steps: int) -> None:
+        refitter = Refitter(self.sides)
+        self._add_refit(refitter.compare(step=0))
+        while self.step < steps:
+            self.display.prefix = f"step {self.step + 1} of {steps}: "
+            self._try([rollouts.rollouts(workload, self.config.grpo, self.step)])
+            sampled = self.trials[-1]
+            if plan.before_update:
+                self._try(plan.before_update)
+            self._take_stock()  # Localising needs the weights that failed.
+            self._update(sampled)
+            self.step, self.trials = self.step + 1, []
+            self.generator.sampled.clear()
+            with self.display.stage("refitting"):
+                self._add_refit(refitter.refit(self.step))
+            self._try(plan.after_update)
+
+    def _reload(self, reload: Reload, plan: Plan) -> None:
+        if self.sides.together:  # Only now: restarting a colocated trainer restarts generation.
+            self._try(plan.before_update)
+        self._take_stock()  # Localising needs the weights that failed.
+        if refit := reload.finish():
+            self.step, self.trials = 1, []
+            self._add_refit(refit)
+            self._score(reload.generated)
+        else:
+            self.findings.not_covered["refit"] = str(reload.refusal)
+
+    def _update(self, sampled: Trial) -> None:
+        """The update's own forward pass must agree with generation, as rescoring did."""
+        job, old = replace(sampled.scoring_job, schedule=rollouts.UPDATE), sampled.generated
+        advantages = rollouts.advantages(old.completions, self.config.grpo.group_size)
+        with self.display.stage("updating", job.tokens):
+            trained = self.sides.use("training").run("update", job, advantages, old.completions)
+        scenario = replace(
+            sampled.scenario, name="training-step", expectations=rollouts.UPDATE_EXPECTATIONS
+        )
+        self._add(replace(sampled, scenario=scenario, scoring_job=job, scored=trained))
+
+    def _add_refit(self, refit: Refit) -> None:
+        self.findings.refits.append(refit)
+        if refit.differing and self.findings.divergence is None:
+            tensor = refit.differing[0]
+            layer = next((int(part) for part in tensor.split(".") if part.isdecimal()), None)
+            self.findings.divergence = Divergence(layer=layer, operator="refit", tensor=tensor)
+            self.explained = True
+
+    def _bench(self) -> None:
+        """The verdict is about bits, and stands whatever becomes of the timing."""
+        sides = self.sides
+        try:
+            self.findings.bench = measure(self.config, sides.logs, self.display, sides.launchers)
+        except (Inconclusive, UsageError) as error:
+            self.findings.not_covered["bench"] = str(error)
+
+    def _take_stock(self) -> None:
+        """Note what has run so far, and localise the first failure."""
+        facts = {role: self.sides.facts(role) for role in ROLES}
+        for role in ROLES:
+            self.findings.add_side(role, facts[role])
+        self.findings.precision = audit(self.sides.assignment, facts)
+        if self.explained or not self.findings.differ(self.step):
+            return
+        from certify.localising import localise
+
+        self.explained = True
+        try:
+            with self.display.stage("localising"):
+                self.findings.divergence = localise(self.sides, self.trials, self.folder)
+        except Exception as error:
+            # The bits are known to differ, whatever became of the explanation.
+            self.findings.not_covered["explain"] = f"it ended the run at step {self.step}: {error}"
+            raise Stopped from None

@@ -1,0 +1,1 @@
+"""RL frameworks: their recipes as configs, and their dumps as batches."""

@@ -1,1 +1,0 @@
-"""Check operators by themselves, in a worker that loads no engine and no weights."""
