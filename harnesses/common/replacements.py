@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from certify.protocol import Setup, UsageError
+from harnesses import operators
 from harnesses.kernels import stack
 from harnesses.kernels.cpu import library
 from harnesses.limits.replacements import check_replacements
@@ -41,6 +42,7 @@ def kernel_sources(replaced: Mapping[str, str]) -> dict[str, str]:
     folder = Path(stack.__file__).parent
     built_in = (path for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
     digests = {f"built-in/{path.relative_to(folder)}": _digest([path]) for path in sorted(built_in)}
+    digests["built-in/operators.py"] = _digest([Path(operators.__file__)])
     for operator, target in replaced.items():
         named, defining = target.partition(":")[0], pkgutil.resolve_name(target).__module__
         files = (getattr(sys.modules.get(name), "__file__", None) for name in (named, defining))

@@ -14,8 +14,9 @@ from harnesses.common import platform
 from harnesses.common.replacements import load_kernels
 from harnesses.kernel_checks import large, measures, rows, sequences
 from harnesses.kernel_checks.cases import Case, model_cases
-from harnesses.kernel_checks.inputs import Inputs
 from harnesses.kernels import Kernels
+from harnesses.kernels.record import Draws
+from harnesses.kernels.stack import RECORDS
 from harnesses.models.architecture import check_invariant, read_architecture
 from harnesses.tracing.calls import Call
 from harnesses.tracing.capture import probe
@@ -24,13 +25,6 @@ from harnesses.tracing.hashes import hash_result
 # Floating-point operations for one sweep. Being no time limit, it covers the same on every machine.
 BUDGETS = {"cpu": 2 * 10**10, "cuda": 10**14}
 LARGE_BUDGETS = 25  # Of those, for one large call.
-# Rounding to 16 bits hides most changes in these operators' sums, so they also run in float32.
-WIDENED = ("rms_norm", "gated_rms_norm", "swiglu", "attention", "causal_conv", "mamba_scan")
-# A replaced operator, and those that then call it.
-CALLERS = {
-    "linear": ("row_parallel_linear", "grouped_linear", "experts"),
-    **dict.fromkeys(("grouped_linear", "swiglu", "squared_relu"), ("experts",)),
-}
 
 
 class KernelChecks:
@@ -42,8 +36,8 @@ class KernelChecks:
         self.kernels = load_kernels(setup, self.device)
         self.dtype = platform.DTYPES[setup.config.precision.dtype]
         self.largest: Counter[str] = Counter()  # Each operator's call, in values.
-        named = setup.side.kernels
-        self.replaced = {*named, *(caller for it in named for caller in CALLERS.get(it, ()))}
+        named = setup.side.kernels.keys()
+        self.replaced = {name for name, it in RECORDS.items() if named & {name, *it.parts}}
 
     @cached_property
     def cases(self) -> list[Case]:
@@ -92,18 +86,17 @@ class KernelChecks:
 
     def _check(self, case: Case, at_scale: bool) -> dict[str, Any]:
         affordable, kernels = BUDGETS[self.device.type] // case.work, self.kernels
-        if sequential := case.operator in sequences.OPERATORS:
+        record = RECORDS[case.operator]
+        if record.sequential:
             # It is computed several times over, and attention's rows cost more as they grow.
-            cost = {
-                n: 4 * n * (n if case.operator == "attention" else 1) for n in sequences.LENGTHS
-            }
+            cost = {n: 4 * n * (1 if record.state else n) for n in sequences.LENGTHS}
             counts = [max([min(cost), *(n for n in cost if cost[n] <= affordable)])]
         else:
             counts = rows.row_counts(affordable)
         call = self._call(case, counts[-1], self.dtype)
         whole = call.run(kernels)
         trials = list(self._trials(call, whole, counts))
-        if case.operator in WIDENED and self.dtype != torch.float32:
+        if record.widened and self.dtype != torch.float32:
             with suppress(AssertionError, RuntimeError, TypeError, ValueError):  # It may refuse.
                 wide = self._call(case, counts[-1], torch.float32)
                 trials += list(self._trials(wide, wide.run(kernels), counts))
@@ -121,9 +114,9 @@ class KernelChecks:
             if not trial.equal:
                 checks[trial.check].add(trial.value)
 
-        if sequential:
+        if record.sequential:
             samples = [call]
-        else:  # Odd rows of a product cancel, so they have no relative error.
+        else:  # Odd rows of a matmul cancel, so they have no relative error.
             ordinary = torch.arange(0, counts[-1], 2, device=self.device)
             samples = [call.select(ordinary[:count]) for count in (1, 256)]
         replaced = case.operator in self.replaced
@@ -144,8 +137,8 @@ class KernelChecks:
         return [count for size in sizes if (count := large.rows_past(size, width)) <= most]
 
     def _call(self, case: Case, count: int, dtype: torch.dtype) -> Call:
-        make = getattr(Inputs(self.device, dtype), case.operator)
-        return Call(case.operator, make(count, *case.shape))
+        sample = RECORDS[case.operator].sample
+        return Call(case.operator, sample(Draws(self.device, dtype), count, *case.shape))
 
     def _trials(self, call: Call, whole: Any, counts: list[int]) -> Iterator[rows.Trial]:
         kernels = self.kernels
@@ -157,7 +150,7 @@ class KernelChecks:
             # Transformers has no paged cache, so a replacement made for it need not read one.
             paged = self.setup.side.engine != "transformers" or "attention" not in self.replaced
             yield from sequences.attention_trials(call, kernels, whole, paged)
-        elif call.operator in sequences.OPERATORS:
+        elif call.record.sequential:
             yield from sequences.state_trials(call, kernels, whole)
         else:
             yield from rows.row_trials(call, kernels, whole, counts)

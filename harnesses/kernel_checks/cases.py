@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from certify.protocol import Setup
 from harnesses.kernels import OPERATORS
 from harnesses.models import hybrid
-from harnesses.models.architecture import expert_count, head_size
+from harnesses.models.architecture import expert_count, head_size, rotary_table
 from harnesses.tracing.points import expert_shape, has_experts
 
 ELEMENT = 200  # A value that passes through memory costs about this many multiplications.
@@ -19,7 +20,7 @@ ELEMENT = 200  # A value that passes through memory costs about this many multip
 class Case:
     operator: str
     label: str
-    shape: tuple[Any, ...]  # For the operator's method of `Inputs`.
+    shape: tuple[Any, ...]  # For the operator's `sample`.
     work: int  # Roughly the floating-point operations of one row.
 
 
@@ -54,9 +55,10 @@ class Shapes:
         yield _elementwise("rms_norm", self.width, config.rms_norm_eps)
         if config.model_type.startswith("qwen3"):
             yield _elementwise("rms_norm", self.head, config.rms_norm_eps)
+        table = partial(rotary_table, config)
         for heads in self.heads, self.key_heads:
             label = f"{heads} heads of {self.head}"
-            yield Case("rope", label, (heads, config), ELEMENT * heads * self.head)
+            yield Case("rope", label, (heads, table), ELEMENT * heads * self.head)
         sparse = {has_experts(config, layer) for layer in range(config.num_hidden_layers)}
         if False in sparse:
             yield from self._columns(inner, inner)

@@ -8,9 +8,9 @@ from typing import Any
 import psutil
 import torch
 
-from harnesses.kernel_checks import rows, sequences
+from harnesses.kernel_checks import rows
 from harnesses.kernels import AttentionBatch, Kernels, StateBatch
-from harnesses.tracing.calls import ROWS, Call
+from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import tensors
 
 SIZES = 2**25, 2**31  # In values. The first is 64 MiB of BF16.
@@ -20,7 +20,7 @@ COMPARED = 512  # Rows at the end, and as many from all over.
 
 def row_width(call: Call, whole: Any) -> int:
     """The values in a row of its widest argument or result."""
-    given = [call.arguments.get(name) for name in ROWS[call.operator]]
+    given = [call.arguments.get(name) for name in call.record.rows]
     return max(each[0].numel() for each in tensors([*given, *tensors(whole)]))
 
 
@@ -46,9 +46,9 @@ def repeats_its_bits(call: Call, kernels: Kernels, whole: Any, count: int) -> bo
 def _copies(call: Call, count: int) -> tuple[Call, torch.Tensor]:
     """The large call, and which of the small one's rows each of its own is."""
     device, random = call.first.device, torch.Generator().manual_seed(0)
-    if call.operator not in sequences.OPERATORS:
+    if not call.record.sequential:
         index = torch.randint(len(call.first), (count,), generator=random).to(device)
-        index = index.sort().values if call.operator == "grouped_linear" else index
+        index = index.sort().values if "offsets" in call.arguments else index
         return call.select(index), index
     batch = call.arguments["batch"]
     attends = call.operator == "attention"

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harnesses.kernel_checks.plain import PLAIN
 from harnesses.kernels import Kernels
+from harnesses.kernels.stack import RECORDS
 from harnesses.tracing.calls import Call
 
 ERROR_FACTOR = 2  # An operator may err this much more than PyTorch at the same dtype,
 ERROR_FLOOR = 1e-5  # and by this much in any case, which a float32 sum in a fixed order needs.
 ROUNDS = 3
+PLAIN = Kernels({name: record.reference for name, record in RECORDS.items()})
 
 
 def errors(call: Call, kernels: Kernels) -> dict[str, float | None]:
@@ -20,8 +21,7 @@ def errors(call: Call, kernels: Kernels) -> dict[str, float | None]:
     wide = {
         name: value.double()
         for name, value in call.arguments.items()
-        # The experts' weights are widened one at a time.
-        if torch.is_tensor(value) and value.is_floating_point() and not _is_stacked(call, name)
+        if torch.is_tensor(value) and value.is_floating_point() and name not in call.record.stacked
     }
     exact = _values(call, call.having(**wide).run(PLAIN))
 
@@ -32,10 +32,6 @@ def errors(call: Call, kernels: Kernels) -> dict[str, float | None]:
     own, plain = error(kernels), error(PLAIN)
     limit = ERROR_FACTOR * plain + ERROR_FLOOR
     return {"error": own if own < torch.inf else None, "pytorch_error": plain, "limit": limit}
-
-
-def _is_stacked(call: Call, name: str) -> bool:
-    return name in ("w1", "w2") or (name, call.operator) == ("weight", "grouped_linear")
 
 
 def _values(call: Call, result: Any) -> Tensor:
@@ -54,7 +50,7 @@ def times(call: Call, kernels: Kernels) -> dict[str, float]:
 def _seconds(call: Call, kernels: Kernels) -> float:
     """Of an eager call, launch included: the best of a few rounds, of which the first warms up."""
     cuda, rounds = call.first.is_cuda, []
-    calls = 10 if cuda and call.operator != "mamba_scan" else 1  # PyTorch's scan is a loop.
+    calls = 10 if cuda and not call.record.loops else 1
     for _ in range(ROUNDS):
         start = time.perf_counter()
         for _ in range(calls):

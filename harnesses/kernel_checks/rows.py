@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harnesses.kernels import Kernels
-from harnesses.tracing.calls import ROWS, Call
+from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import tensors
 
 EVERY_COUNT = 320
@@ -56,7 +56,7 @@ def row_trials(call: Call, kernels: Kernels, whole: Any, counts: list[int]) -> I
     yield Trial("strides", same(strided(call).run(kernels), usual))
     poisoned = call.first.clone()
     poisoned[1::3] = torch.nan
-    beside = call.having(**{ROWS[call.operator][0]: poisoned}).run(kernels)
+    beside = call.having(**{call.record.rows[0]: poisoned}).run(kernels)
     yield Trial("neighbours", same([part[::3] for part in tensors(beside)], usual, every[::3]))
     if call.operator == "linear":  # Engines fuse and shard these weights in different ways.
         half = len(weight := call.arguments["weight"]) // 2
@@ -68,7 +68,7 @@ def row_trials(call: Call, kernels: Kernels, whole: Any, counts: list[int]) -> I
 def strided(call: Call) -> Call:
     """With each input as a part of wider rows, as when a fused result is split."""
     views = {}
-    for name in ROWS[call.operator]:
+    for name in call.record.rows:
         value = call.arguments.get(name)
         if value is not None and value.dim() > 1 and value.is_floating_point():
             width = value[0].numel()

@@ -11,7 +11,6 @@ from harnesses.kernel_checks.rows import Trial, same, strided
 from harnesses.kernels import AttentionBatch, Kernels, StateBatch
 from harnesses.tracing.calls import Call
 
-OPERATORS = ("attention", "causal_conv", "mamba_scan")
 LENGTHS = (150, 400, 700, 1200, 2200, 4200)  # Of all of a call's sequences together.
 CHUNKS = (1, 2, 7, 1, 1, 64, 3, 33, 100, 257)
 PAGE = 16
@@ -54,6 +53,7 @@ def attention_trials(call: Call, kernels: Kernels, whole: Tensor, paged: bool) -
 
 
 def state_trials(call: Call, kernels: Kernels, whole: Tensor) -> Iterator[Trial]:
+    assert call.record.state
     bounds = list(pairwise(call.arguments["batch"].offsets.tolist()))
     slots = {start: len(bounds) - 1 - number for number, (start, _) in enumerate(bounds)}
 
@@ -67,16 +67,8 @@ def state_trials(call: Call, kernels: Kernels, whole: Tensor) -> Iterator[Trial]
     yield Trial("strides", same(strided(call).run(kernels), whole))
     yield Trial("neighbours", all(agrees([(start, start, stop)]) for start, stop in bounds))
     for check, sizes in ("decode", [5, *[1] * 140, len(whole)]), ("chunks", CHUNKS):
-        state = _empty_state(call, len(bounds))
+        state = call.record.state(len(bounds), **call.arguments)
         yield Trial(check, all(agrees(spans, state=state) for spans in _chunks(bounds, sizes)))
-
-
-def _empty_state(call: Call, slots: int) -> Tensor:
-    if call.operator == "causal_conv":
-        channels, window = call.arguments["weight"].shape
-        return call.first.new_zeros((slots, channels, window - 1))
-    shape = slots, *call.first.shape[1:], call.arguments["b"].shape[2]
-    return call.first.new_zeros(shape, dtype=torch.float32)
 
 
 def _chunks(bounds: list[tuple[int, int]], sizes: Sequence[int] = CHUNKS) -> Iterator[list[Span]]:

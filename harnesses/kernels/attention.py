@@ -1,11 +1,15 @@
 """Causal, grouped-query attention over packed or paged keys."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
 
 _BACKWARD_QUERIES = 256  # The backward pass holds scores for this many queries at a time.
 
@@ -73,3 +77,23 @@ def _chunk_backward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     future = q.new_ones((len(q), len(k)), dtype=torch.bool).triu(len(k) - len(q) + 1)
     weights = scores.masked_fill(future, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+    """Of whole sequences."""
+    results = []
+    for start, stop in pairwise(batch.query_offsets.tolist()):
+        heads = (each[None, start:stop].transpose(1, 2) for each in (q, k, v))
+        options = {"is_causal": True, "scale": scale, "enable_gqa": True}
+        results.append(scaled_dot_product_attention(*heads, **options)[0])  # type: ignore[arg-type]
+    return torch.cat(results, 1).transpose(0, 1)
+
+
+def _sample(draw: Draws, rows: int, heads: int, key_heads: int, size: int) -> Arguments:
+    offsets = draw.sequences(rows)
+    batch = AttentionBatch(offsets, offsets.diff(), rows, key_offsets=offsets)
+    q, k, v = (draw.normal(rows, count, size) for count in (heads, key_heads, key_heads))
+    return {"q": q, "k": k, "v": v, "batch": batch, "scale": size**-0.5}
+
+
+OPERATOR = Operator(attention, ("q",), _reference, _sample, widened=True)

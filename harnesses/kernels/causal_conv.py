@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import conv1d, pad, silu
 
 from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
 from harnesses.kernels.states import check_backward, check_batch, resumes
 
 
@@ -55,3 +56,27 @@ def _backward(x: Tensor, weight: Tensor, bias: Tensor | None, batch: StateBatch)
         same = pad(owners, (0, 0, age, 0), value=-1)[: len(x)] == owners
         total = total + pad(x, (0, 0, age, 0))[: len(x)].where(same, 0) * taps
     return silu(total).where(owners >= 0, 0)
+
+
+def _state(slots: int, x: Tensor, weight: Tensor, **_: Any) -> Tensor:
+    return x.new_zeros((slots, len(weight), weight.shape[1] - 1))
+
+
+def _reference(x: Tensor, weight: Tensor, bias: Tensor, batch: StateBatch) -> Tensor:
+    results = []
+    for rows in x.split(batch.offsets.diff().tolist()):
+        padded = pad(rows.T, (weight.shape[1] - 1, 0))
+        results.append(conv1d(padded, weight[:, None], bias, groups=len(weight)).T)
+    return silu(torch.cat(results))
+
+
+def _sample(draw: Draws, rows: int, channels: int, window: int) -> Arguments:
+    return {
+        "x": draw.normal(rows, channels),
+        "weight": draw.normal(channels, window, scale=0.5),
+        "bias": draw.normal(channels),
+        "batch": StateBatch(draw.sequences(rows)),
+    }
+
+
+OPERATOR = Operator(causal_conv, ("x",), _reference, _sample, widened=True, state=_state)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from harnesses.kernels.dispatch import backend, check
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
 
 
 def combine(outputs: Tensor) -> Tensor:
@@ -17,3 +18,14 @@ def combine(outputs: Tensor) -> Tensor:
 
 def _backward(grad: Tensor, outputs: Tensor) -> tuple[Tensor]:
     return (grad.unsqueeze(1).expand_as(outputs),)
+
+
+def _reference(outputs: Tensor) -> Tensor:
+    return outputs.sum(1)
+
+
+def _sample(draw: Draws, rows: int, top_k: int, width: int) -> Arguments:
+    return {"outputs": draw.normal(rows, top_k, width)}
+
+
+OPERATOR = Operator(combine, ("outputs",), _reference, _sample)

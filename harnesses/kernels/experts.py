@@ -4,14 +4,21 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.grouped_linear import OPERATOR as GROUPED
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
 from harnesses.kernels.mxfp8_linear import mxfp8_of, with_mxfp8
+from harnesses.kernels.record import Arguments, Draws, Operator
 from harnesses.kernels.row_parallel_linear import Gather
+from harnesses.kernels.squared_relu import OPERATOR as SQUARED_RELU
 from harnesses.kernels.squared_relu import squared_relu
+from harnesses.kernels.swiglu import OPERATOR as SWIGLU
 from harnesses.kernels.swiglu import swiglu
+
+_PARTS = "linear", "grouped_linear", "swiglu", "squared_relu"
 
 
 def experts(
@@ -107,3 +114,32 @@ def _fusable(x: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> bool:
     """The fused kernels keep nothing for a backward pass, and quantise nothing."""
     trains = torch.is_grad_enabled() and any(it.requires_grad for it in (x, probs, w1, w2))
     return x.is_cuda and w2.numel() > 0 and not (trains or mxfp8_of(w1) or mxfp8_of(w2))
+
+
+def _reference(
+    x: Tensor, ids: Tensor, probs: Tensor, w1: Tensor, w2: Tensor, activation: str
+) -> Tensor:
+    owners, order = ids.flatten().long().sort()
+    offsets = pad(owners.bincount(minlength=len(w1)).cumsum(0), (1, 0))
+    hidden = GROUPED.reference(x[order // ids.shape[1]], w1, offsets)
+    shares = probs.flatten()[order]
+    if activation == "swiglu":
+        hidden = SWIGLU.reference(*hidden.chunk(2, -1), shares)
+    else:
+        hidden = SQUARED_RELU.reference(hidden, shares)
+    return GROUPED.reference(hidden, w2, offsets)[order.argsort()].unflatten(0, ids.shape)
+
+
+def _sample(
+    draw: Draws, rows: int, width: int, inner: int, count: int, top_k: int, activation: str
+) -> Arguments:
+    x, w1 = draw.operands(rows, count, inner * (2 if activation == "swiglu" else 1), width)
+    ids = draw.uniform(rows, count).topk(top_k).indices.sort().values.int()
+    w2 = draw.normal(count, width, inner, scale=inner**-0.5)
+    probs = draw.uniform(rows, top_k)
+    return {"x": x, "ids": ids, "probs": probs, "w1": w1, "w2": w2, "activation": activation}
+
+
+OPERATOR = Operator(
+    experts, ("x", "ids", "probs"), _reference, _sample, parts=_PARTS, stacked=("w1", "w2")
+)

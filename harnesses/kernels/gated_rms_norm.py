@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn import functional
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
+from harnesses.kernels.rms_norm import OPERATOR as RMS_NORM
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
@@ -25,5 +27,18 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: 
 
 @derivative_of
 def _backward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
-    parts = (silu(gate) * x).unflatten(1, (groups, -1))
+    parts = (functional.silu(gate) * x).unflatten(1, (groups, -1))
     return (parts * torch.rsqrt(parts.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight
+
+
+def _reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+    parts = (functional.silu(gate) * x).unflatten(1, (groups, -1))
+    return functional.rms_norm(parts, parts.shape[-1:], None, eps).flatten(1) * weight
+
+
+def _sample(draw: Draws, rows: int, width: int, groups: int, eps: float) -> Arguments:
+    gate = draw.normal(rows, width)
+    return RMS_NORM.sample(draw, rows, width, eps) | {"gate": gate, "groups": groups}
+
+
+OPERATOR = Operator(gated_rms_norm, ("x", "gate"), _reference, _sample, widened=True)

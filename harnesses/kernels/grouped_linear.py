@@ -10,6 +10,7 @@ from torch.nn.functional import grouped_mm
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.linear import linear_backward
+from harnesses.kernels.record import Arguments, Draws, Operator
 from harnesses.kernels.row_parallel_linear import Gather
 
 
@@ -24,9 +25,7 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return differentiable(backend(x).grouped_matmul, _backward, *operands)
 
 
-def unfused_grouped_linear(
-    linear: Callable[..., Tensor], x: Tensor, weight: Tensor, offsets: Tensor
-) -> Tensor:
+def _unfused(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """`grouped_linear` as one call of `linear` for each expert with rows. Waits for the device."""
     _check(x, weight, offsets)
     out = x.new_zeros((x.shape[0], weight.shape[1]))
@@ -92,3 +91,28 @@ def _backward(
     for expert, rows in _groups(offsets):
         grad_x[rows], grad_weight[expert] = linear_backward(grad[rows], x[rows], weight[expert])[:2]
     return grad_x, grad_weight
+
+
+def _reference(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """Each expert's weight is widened in its turn, since all at once may not fit."""
+    parts = zip(x.split(offsets.diff().tolist()), weight, strict=True)
+    return torch.cat([rows @ own.to(x.dtype).T for rows, own in parts if len(rows)])
+
+
+def _sample(draw: Draws, rows: int, inner: int, outer: int, count: int) -> Arguments:
+    x, weight = draw.operands(rows, count, outer, inner)
+    owners = draw.integers(count, rows).sort().values
+    offsets = torch.searchsorted(owners, torch.arange(count + 1, device=draw.device))
+    return {"x": x, "weight": weight, "offsets": offsets.int()}
+
+
+OPERATOR = Operator(
+    grouped_linear,
+    ("x",),
+    _reference,
+    _sample,
+    mxfp8=True,
+    parts=("linear",),
+    unfused=_unfused,
+    stacked=("weight",),
+)

@@ -1,10 +1,14 @@
 """The dense matrix product."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,3 +36,15 @@ def linear_backward(
     grad = grad.to(dtype)
     grad_bias = None if bias is None else grad.sum(0, dtype=torch.float32)
     return grad @ weight.to(dtype), grad.T @ x.to(dtype), grad_bias
+
+
+def _reference(x: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any) -> Tensor:
+    return functional.linear(x, weight, bias)
+
+
+def _sample(draw: Draws, rows: int, inner: int, outer: int) -> Arguments:
+    x, weight = draw.operands(rows, outer, inner)
+    return {"x": x, "weight": weight, "bias": None}
+
+
+OPERATOR = Operator(linear, ("x",), _reference, _sample, mxfp8=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator, wide
 
 _UNIT_MASS = 2.0**40  # Masses are at most 1, so int64 holds the sum of 2^22 of them.
 _SORTED_AT_ONCE = 2**24  # Top-p needs some 40 bytes for each logit that it sorts.
@@ -99,3 +100,31 @@ def _backward(
     if logits.is_cuda:
         return (backend(logits).log_softmax_backward(grad[:, 0], unit_stride(processed), tokens),)
     return (processed.softmax(-1, dtype=torch.float32).mul_(-grad).scatter_add_(1, index, grad),)
+
+
+def _reference(
+    logits: Tensor,
+    tokens: Tensor,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> Tensor:
+    logits = wide(logits) / temperature
+    if top_k is not None:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        ranked = logits.sort(descending=True).values
+        short_of_p = (ranked.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
+        logits = logits.masked_fill(logits < ranked.gather(1, short_of_p), -torch.inf)
+    return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+
+def _sample(draw: Draws, rows: int, vocabulary: int, truncated: bool) -> Arguments:
+    logits = draw.normal(rows, vocabulary, scale=2)
+    if not truncated:
+        return {"logits": logits, "tokens": draw.integers(vocabulary, rows)}
+    settings = {"temperature": 1.3, "top_k": min(50, vocabulary), "top_p": 0.9}
+    return {"logits": logits, "tokens": logits.argmax(-1)} | settings
+
+
+OPERATOR = Operator(logprobs, ("logits", "tokens"), _reference, _sample)

@@ -1,5 +1,6 @@
 """Mamba2's selective scan."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import softplus
 from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator, wide
 from harnesses.kernels.states import check_backward, check_batch, resumes
 
 _BACKWARD_TOKENS = 64  # The backward pass takes the chunked form, with chunks of this size.
@@ -96,3 +98,43 @@ def _backward(
         added = torch.einsum("sjhp,jhn->shpn", decay[-1:, ..., None] * u, into)
         state, carrier = state * carried[-1:, ..., None] + added, owner[-1:]
     return torch.cat(results) + d[:, None] * x
+
+
+def _state(slots: int, x: Tensor, b: Tensor, **_: Any) -> Tensor:
+    return x.new_zeros((slots, *x.shape[1:], b.shape[2]), dtype=torch.float32)
+
+
+def _reference(
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    a_log: Tensor,
+    d: Tensor,
+    dt_bias: Tensor,
+    batch: StateBatch,
+) -> Tensor:
+    steps = softplus(wide(dt) + dt_bias)
+    decays, inputs = (-a_log.exp() * steps).exp(), steps[..., None] * x
+    b, c = (wide(each).repeat_interleave(x.shape[1] // b.shape[1], 1) for each in (b, c))
+    results = []
+    for start, stop in pairwise(batch.offsets.tolist()):
+        state = steps.new_zeros(())
+        for at in range(start, stop):
+            state = state * decays[at, :, None, None] + inputs[at, :, :, None] * b[at, :, None]
+            results.append((state * c[at, :, None]).sum(-1))
+    return (torch.stack(results) + d[:, None] * x).to(x.dtype)
+
+
+def _sample(draw: Draws, rows: int, heads: int, width: int, groups: int, size: int) -> Arguments:
+    b, c = draw.normal(2, rows, groups, size)
+    x, dt = draw.normal(rows, heads, width), draw.normal(rows, heads)
+    a_log, d, dt_bias = draw.uniform(3, heads)
+    parameters = {"a_log": a_log * 2, "d": d, "dt_bias": dt_bias - 4}
+    batch = StateBatch(draw.sequences(rows))
+    return {"x": x, "dt": dt, "b": b, "c": c, **parameters, "batch": batch}
+
+
+OPERATOR = Operator(
+    mamba_scan, ("x", "dt", "b", "c"), _reference, _sample, widened=True, state=_state, loops=True
+)

@@ -14,8 +14,6 @@ from torch import Tensor
 from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.mxfp8 import Mxfp8Tensor, round_to_mxfp8
 
-PRODUCTS = ("linear", "row_parallel_linear", "grouped_linear")
-
 
 @dataclass
 class Mxfp8Weight:

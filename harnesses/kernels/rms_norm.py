@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,3 +24,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @derivative_of
 def _backward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def _reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def _sample(draw: Draws, rows: int, width: int, eps: float) -> Arguments:
+    """Small rows show a wrong epsilon."""
+    x = draw.normal(rows, width) * draw.powers(rows, 1, low=-6, high=3)
+    return {"x": x, "weight": 1 + draw.normal(width, scale=0.1), "eps": eps}
+
+
+OPERATOR = Operator(rms_norm, ("x",), _reference, _sample, widened=True)

@@ -1,11 +1,14 @@
 """Rotary position embedding."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from harnesses.kernels import cpu
 from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator
 
 
 def rope(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
@@ -49,3 +52,18 @@ def _backward(grad: Tensor, x: Tensor, positions: Tensor, table: Tensor) -> tupl
     cos, sin = table[positions].unsqueeze(1).chunk(2, -1)
     a, b = grad.chunk(2, -1)
     return (torch.cat([a * cos + b * sin, b * cos - a * sin], -1),)
+
+
+def _reference(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+    cos, sin = table[positions].to(x.dtype)[:, None].chunk(2, -1)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _sample(draw: Draws, rows: int, heads: int, table_on: Callable[..., Tensor]) -> Arguments:
+    table = table_on(draw.device)
+    x = draw.normal(rows, heads, table.shape[1])
+    return {"x": x, "positions": draw.integers(len(table), rows), "table": table}
+
+
+OPERATOR = Operator(rope, ("x", "positions"), _reference, _sample)

@@ -6,6 +6,7 @@ from torch import Tensor
 from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
 from harnesses.kernels.linear import linear_backward
+from harnesses.kernels.record import Arguments, Draws, Operator, wide
 
 
 def route(
@@ -70,3 +71,34 @@ def _backward(scores: Tensor, ids: Tensor, normalize: bool) -> Tensor:
 def _sigmoid_backward(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor:
     shares = scores.gather(1, ids.long()).sigmoid()
     return shares / (shares.sum(-1, keepdim=True) + 1e-20 if normalize else 1) * scale
+
+
+def _reference(
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    normalize: bool,
+    dtype: torch.dtype,
+    ids: None = None,
+    sigmoid_bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    scores = wide(x) @ wide(weight).T
+    shares = scores.softmax(-1) if sigmoid_bias is None else scores.sigmoid()
+    chosen = (shares if sigmoid_bias is None else shares + sigmoid_bias).topk(top_k).indices
+    probs = shares.gather(1, chosen)
+    return probs / (probs.sum(-1, keepdim=True) if normalize else 1) * scale, chosen
+
+
+def _sample(
+    draw: Draws, rows: int, width: int, count: int, choice: Arguments, scale: float | None
+) -> Arguments:
+    """`scale` is that of a sigmoid router."""
+    weight = draw.normal(count, width, scale=width**-0.5)
+    arguments = {"x": draw.normal(rows, width), "weight": weight} | choice
+    if scale is None:
+        return arguments
+    return arguments | {"ids": None, "sigmoid_bias": draw.uniform(count) / 10, "scale": scale}
+
+
+OPERATOR = Operator(route, ("x", "ids"), _reference, _sample)

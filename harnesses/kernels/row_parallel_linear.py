@@ -1,13 +1,16 @@
 """A matrix product whose bits do not depend on how many ranks share K."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.linear import OPERATOR as LINEAR
 from harnesses.kernels.linear import check_linear, linear, linear_backward
+from harnesses.kernels.record import Arguments, Draws
 
 Gather = Callable[[Tensor], Tensor]
 
@@ -51,3 +54,26 @@ def _forward(
         partials = list(gathered)
     total = sum(partials[1:], start=partials[0])
     return (total if bias is None else total + bias.float()).to(x.dtype)
+
+
+def _unfused(
+    linear: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    slices: int = 1,
+    gather: Gather | None = None,
+) -> Tensor:
+    if slices == 1 and gather is None:
+        return linear(x, weight, bias)
+    # `linear` rounds to the dtype, so it cannot supply float32 partials.
+    return row_parallel_linear(x, weight, bias, slices, gather)
+
+
+def _sample(draw: Draws, rows: int, inner: int, outer: int, slices: int) -> Arguments:
+    return LINEAR.sample(draw, rows, inner, outer) | {"slices": slices}
+
+
+OPERATOR = replace(
+    LINEAR, function=row_parallel_linear, sample=_sample, parts=("linear",), unfused=_unfused
+)

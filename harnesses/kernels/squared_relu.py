@@ -5,6 +5,7 @@ from torch import Tensor
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator, weighted
 
 
 def squared_relu(x: Tensor, probs: Tensor | None = None) -> Tensor:
@@ -27,3 +28,14 @@ def _gpu_backward(grad: Tensor, x: Tensor, probs: Tensor | None) -> tuple[Tensor
 def _backward(x: Tensor, probs: Tensor | None) -> Tensor:
     result = x.relu().square()
     return result if probs is None else result * probs[:, None]
+
+
+def _reference(x: Tensor, probs: Tensor | None = None) -> Tensor:
+    return weighted(x.relu().square(), probs)
+
+
+def _sample(draw: Draws, rows: int, width: int, routed: bool) -> Arguments:
+    return {"x": draw.normal(rows, width)} | ({"probs": draw.uniform(rows)} if routed else {})
+
+
+OPERATOR = Operator(squared_relu, ("x", "probs"), _reference, _sample)

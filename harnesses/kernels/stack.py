@@ -3,46 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from harnesses.kernels.attention import attention
-from harnesses.kernels.causal_conv import causal_conv
-from harnesses.kernels.combine import combine
-from harnesses.kernels.experts import experts, experts_from
-from harnesses.kernels.gated_rms_norm import gated_rms_norm
-from harnesses.kernels.grouped_linear import grouped_linear, unfused_grouped_linear
-from harnesses.kernels.linear import linear
-from harnesses.kernels.logprobs import logprobs
-from harnesses.kernels.mamba_scan import mamba_scan
-from harnesses.kernels.mxfp8_linear import PRODUCTS, with_mxfp8
-from harnesses.kernels.rms_norm import rms_norm
-from harnesses.kernels.rope import rope
-from harnesses.kernels.route import route
-from harnesses.kernels.row_parallel_linear import Gather, row_parallel_linear
-from harnesses.kernels.squared_relu import squared_relu
-from harnesses.kernels.swiglu import swiglu
+from harnesses.kernels.experts import experts_from
+from harnesses.kernels.mxfp8_linear import with_mxfp8
+from harnesses.kernels.record import Operator
+from harnesses.operators import REGISTRY
 
-_BUILT_IN: dict[str, Callable[..., Any]] = {
-    "linear": linear,
-    "row_parallel_linear": row_parallel_linear,
-    "rms_norm": rms_norm,
-    "rope": rope,
-    "attention": attention,
-    "swiglu": swiglu,
-    "squared_relu": squared_relu,
-    "route": route,
-    "grouped_linear": grouped_linear,
-    "experts": experts,
-    "combine": combine,
-    "causal_conv": causal_conv,
-    "mamba_scan": mamba_scan,
-    "gated_rms_norm": gated_rms_norm,
-    "logprobs": logprobs,
-}
-OPERATORS = tuple(_BUILT_IN)
-_INSIDE_EXPERTS = ("linear", "grouped_linear", "swiglu", "squared_relu")
+RECORDS: dict[str, Operator] = {name: import_module(it).OPERATOR for name, it in REGISTRY.items()}
+OPERATORS = tuple(RECORDS)
 
 
 class Kernels:
@@ -56,21 +28,9 @@ class Kernels:
         inside: Whether an operator is running.
     """
 
-    linear: Callable[..., Tensor]
-    row_parallel_linear: Callable[..., Tensor]
-    rms_norm: Callable[..., Tensor]
-    rope: Callable[..., Tensor]
-    attention: Callable[..., Tensor]
-    swiglu: Callable[..., Tensor]
-    squared_relu: Callable[..., Tensor]
-    route: Callable[..., tuple[Tensor, Tensor]]
-    grouped_linear: Callable[..., Tensor]
-    experts: Callable[..., Tensor]
-    combine: Callable[..., Tensor]
-    causal_conv: Callable[..., Tensor]
-    mamba_scan: Callable[..., Tensor]
-    gated_rms_norm: Callable[..., Tensor]
-    logprobs: Callable[..., Tensor]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, operator: str) -> Callable[..., Any]: ...
 
     def __init__(self, replacements: Mapping[str, Callable[..., Any]] | None = None) -> None:
         replacements = replacements or {}
@@ -85,12 +45,10 @@ class Kernels:
             setattr(self, name, self._entry(name))
 
         self._replaced = frozenset(replacements)
-        self._functions = _BUILT_IN | {"experts": self._experts}
-        if "linear" in replacements:
-            self._functions["grouped_linear"] = partial(unfused_grouped_linear, self.linear)
-            self._functions["row_parallel_linear"] = self._unfused_row_parallel_linear
-        self._functions.update(replacements)
-        self._functions |= {name: with_mxfp8(self._functions[name]) for name in PRODUCTS}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for name, record in RECORDS.items():
+            function = replacements[name] if name in replacements else self._built_in(name, record)
+            self._functions[name] = with_mxfp8(function) if record.mxfp8 else function
 
     def call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
         """Runs one operator. Every call passes through here, so a tracer overrides this alone."""
@@ -104,22 +62,15 @@ class Kernels:
     def _entry(self, operator: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call(operator, *args, **kwargs)
 
-    def _experts(self, *args: Any, **kwargs: Any) -> Tensor:
-        parts = self.grouped_linear, self.swiglu, self.squared_relu
-        return experts_from(*parts, may_fuse(self, *_INSIDE_EXPERTS), *args, **kwargs)
+    def _built_in(self, name: str, record: Operator) -> Callable[..., Any]:
+        if record.unfused and self._replaced.intersection(record.parts):
+            return partial(record.unfused, *(getattr(self, part) for part in record.parts))
+        return self._experts if name == "experts" else record.function
 
-    def _unfused_row_parallel_linear(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        slices: int = 1,
-        gather: Gather | None = None,
-    ) -> Tensor:
-        if slices == 1 and gather is None:
-            return self.linear(x, weight, bias)
-        # `linear` rounds to the dtype, so it cannot supply float32 partials.
-        return row_parallel_linear(x, weight, bias, slices, gather)
+    def _experts(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Its parts go through the stack even if none is replaced, for a tracer to see them."""
+        parts = self.grouped_linear, self.swiglu, self.squared_relu
+        return experts_from(*parts, may_fuse(self, *RECORDS["experts"].parts), *args, **kwargs)
 
 
 def may_fuse(kernels: Kernels, *operators: str) -> bool:

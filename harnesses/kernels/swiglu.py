@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.record import Arguments, Draws, Operator, weighted
 
 
 def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
@@ -23,5 +25,17 @@ def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
 
 @derivative_of
 def _backward(gate: Tensor, up: Tensor, probs: Tensor | None) -> Tensor:
-    result = torch.nn.functional.silu(gate) * up
+    result = functional.silu(gate) * up
     return result if probs is None else result * probs[:, None]
+
+
+def _reference(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
+    return weighted(functional.silu(gate) * up, probs)
+
+
+def _sample(draw: Draws, rows: int, width: int, routed: bool) -> Arguments:
+    gate, up = draw.normal(2, rows, width, scale=2)
+    return {"gate": gate, "up": up} | ({"probs": draw.uniform(rows)} if routed else {})
+
+
+OPERATOR = Operator(swiglu, ("gate", "up", "probs"), _reference, _sample, widened=True)

@@ -3,35 +3,16 @@
 import inspect
 import json
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-import harnesses.kernels
 from harnesses.kernels import AttentionBatch, Kernels
 from harnesses.kernels.mxfp8_linear import Mxfp8Weight, mxfp8_of
-
-# The arguments that have an entry for each row.
-ROWS = {
-    "linear": ("x",),
-    "row_parallel_linear": ("x",),
-    "rms_norm": ("x",),
-    "rope": ("x", "positions"),
-    "attention": ("q",),
-    "swiglu": ("gate", "up", "probs"),
-    "squared_relu": ("x", "probs"),
-    "route": ("x", "ids"),
-    "grouped_linear": ("x",),
-    "experts": ("x", "ids", "probs"),
-    "combine": ("outputs",),
-    "causal_conv": ("x",),
-    "mamba_scan": ("x", "dt", "b", "c"),
-    "gated_rms_norm": ("x", "gate"),
-    "logprobs": ("logits", "tokens"),
-}
+from harnesses.kernels.record import Operator
+from harnesses.kernels.stack import RECORDS
 
 
 @dataclass(frozen=True)
@@ -41,27 +22,31 @@ class Call:
 
     @classmethod
     def bind(cls, operator: str, args: Any, kwargs: dict[str, Any]) -> "Call":
-        arguments = dict(_signature(operator).bind(*args, **kwargs).arguments)
+        arguments = dict(RECORDS[operator].signature.bind(*args, **kwargs).arguments)
         if arguments.get("gather") is not None:
             arguments["gather"] = _own_partials
         return cls(operator, arguments)
 
     @property
+    def record(self) -> Operator:
+        return RECORDS[self.operator]
+
+    @property
     def first(self) -> Tensor:
-        return self.arguments[ROWS[self.operator][0]]
+        return self.arguments[self.record.rows[0]]
 
     def run(self, kernels: Kernels) -> Any:
-        bound = inspect.BoundArguments(_signature(self.operator), self.arguments)
+        bound = inspect.BoundArguments(self.record.signature, self.arguments)
         return kernels.call(self.operator, *bound.args, **bound.kwargs)
 
     def having(self, **arguments: Any) -> "Call":
         return replace(self, arguments=self.arguments | arguments)
 
     def select(self, index: Tensor) -> "Call":
-        """Contiguous copies of these rows. For `grouped_linear`, the index must not descend."""
-        given = [name for name in ROWS[self.operator] if self.arguments.get(name) is not None]
+        """Contiguous copies of these rows. With experts' `offsets`, the index must not descend."""
+        given = [name for name in self.record.rows if self.arguments.get(name) is not None]
         chosen = {name: self.arguments[name][index].contiguous() for name in given}
-        if self.operator == "grouped_linear":
+        if "offsets" in self.arguments:
             offsets = self.arguments["offsets"].long()
             chosen["offsets"] = torch.searchsorted(index, offsets, out_int32=True)
         return self.having(**chosen)
@@ -116,8 +101,3 @@ def unpack(data: bytes, device: torch.device) -> tuple[dict[str, Any], dict[str,
 def _own_partials(partials: Tensor) -> Tensor:
     """In place of a collective, since one rank makes the call again by itself."""
     return partials
-
-
-@cache
-def _signature(operator: str) -> inspect.Signature:
-    return inspect.signature(getattr(harnesses.kernels, operator))

@@ -12,7 +12,6 @@ from certify.loading import resolve
 from certify.protocol import Model, Rank, Setup
 from certify.running.support import check_capabilities
 from harnesses import limits
-from harnesses.kernels import stack
 from harnesses.limits.outline import DEFAULTS, HYBRID_DEFAULTS, outline
 from harnesses.megatron import MegatronHarness, settings
 from harnesses.models.architecture import MODEL_TYPES, read_architecture
@@ -72,10 +71,6 @@ def test_megatrons_fields_are_read_from_its_source(role):
     kinds = settings.SECTIONS[role]
     real = {name: {it.name for it in fields(kind)} for name, kind in kinds.items()}
     assert limits.megatron.option_names(role) == real
-
-
-def test_the_operators_are_those_of_the_stack():
-    assert limits.replacements.OPERATORS == stack.OPERATORS
 
 
 def vllm_fields():

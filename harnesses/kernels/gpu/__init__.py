@@ -11,6 +11,7 @@ Backward passes need not be invariant, and use plain sums.
 
 Arguments are checked by the front end, `harnesses.kernels`. Last strides must be 1.
 """
+# ruff: noqa: F401
 
 from harnesses.kernels.gpu.activations import activation_backward, squared_relu, swiglu
 from harnesses.kernels.gpu.attention import attention
@@ -28,30 +29,3 @@ from harnesses.kernels.gpu.mxfp8 import dequantise, quantise, round_to_mxfp8
 from harnesses.kernels.gpu.rms_norm import add_rms_norm, rms_norm, rms_norm_backward
 from harnesses.kernels.gpu.rope import rope
 from harnesses.kernels.gpu.top_experts import top_experts, top_sigmoids
-
-__all__ = [
-    "activation_backward",
-    "add_rms_norm",
-    "attention",
-    "attention_backward",
-    "causal_conv",
-    "combine",
-    "dequantise",
-    "exp",
-    "experts",
-    "gated_rms_norm",
-    "grouped_matmul",
-    "log_softmax_at",
-    "log_softmax_backward",
-    "mamba_scan",
-    "matmul",
-    "quantise",
-    "rms_norm",
-    "rms_norm_backward",
-    "rope",
-    "round_to_mxfp8",
-    "squared_relu",
-    "swiglu",
-    "top_experts",
-    "top_sigmoids",
-]

@@ -1,0 +1,19 @@
+"""Each operator, and the module whose `OPERATOR` is its record. `check` reads it without torch."""
+
+REGISTRY = {
+    "linear": "harnesses.kernels.linear",
+    "row_parallel_linear": "harnesses.kernels.row_parallel_linear",
+    "rms_norm": "harnesses.kernels.rms_norm",
+    "rope": "harnesses.kernels.rope",
+    "attention": "harnesses.kernels.attention",
+    "swiglu": "harnesses.kernels.swiglu",
+    "squared_relu": "harnesses.kernels.squared_relu",
+    "route": "harnesses.kernels.route",
+    "grouped_linear": "harnesses.kernels.grouped_linear",
+    "experts": "harnesses.kernels.experts",
+    "combine": "harnesses.kernels.combine",
+    "causal_conv": "harnesses.kernels.causal_conv",
+    "mamba_scan": "harnesses.kernels.mamba_scan",
+    "gated_rms_norm": "harnesses.kernels.gated_rms_norm",
+    "logprobs": "harnesses.kernels.logprobs",
+}
