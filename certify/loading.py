@@ -1,19 +1,16 @@
-"""A config from a file, which may be a NeMo RL recipe, and dotted overrides."""
+"""A config from a file, which may be a framework's recipe, and dotted overrides."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from certify.config.build import build_config, settings_of
-from certify.config.resolved import Resolved
 from certify.config.tree import merge, read_file, read_override
 from certify.core.errors import UsageError
+from certify.core.resolved import Resolved
 from certify.core.schema import Config
 from certify.core.wording import shown, suggestion
-
-__all__ = ["load_config", "shipped_configs"]
-
-RECIPE_KEYS = {"policy", "defaults"}  # Either makes a file a recipe.
+from certify.frameworks import FRAMEWORKS
 
 
 def load_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
@@ -25,11 +22,9 @@ def resolve(config: str | None, overrides: Sequence[str] = ()) -> Resolved:
     """The same, but a recipe's unsupported keys are findings, and not errors."""
     path = None if config is None else _locate(config)
     tree, places = ({}, {}) if path is None else read_file(path)
-    if path is not None and RECIPE_KEYS & tree.keys():
-        from certify.frameworks.nemo_rl.inheritance import Family
-        from certify.frameworks.nemo_rl.translate import translate
-
-        return translate(Family(path, tree, places), overrides)
+    for framework in FRAMEWORKS.values():
+        if path and (recipe := framework.translate(path, tree, places, overrides)):
+            return recipe
     for override in overrides:
         change, changed = read_override(override)
         tree = merge(tree, change)

@@ -6,13 +6,12 @@ from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 
-from certify.config.resolved import Finding, Kind, Resolved, Setting
 from certify.core.checkpoint import GENERATION_CONFIG, check_weights
 from certify.core.errors import UsageError
-from certify.core.limits import engine_limits, short_name
+from certify.core.limits import limits_of
+from certify.core.resolved import Finding, Kind, Resolved, Setting
 from certify.core.schema import ROLES, Config, Role
 from certify.core.wording import suggestion
-from certify.frameworks.nemo_rl import sources
 from certify.inputs import sampling
 from certify.inputs.experts import has_experts
 from certify.inputs.model import is_from_hub, known_model
@@ -22,6 +21,8 @@ from certify.precision.recipe import Recipe, locate_recipe
 from certify.protocol import Model, Rank, Setup
 from certify.running.support import check_capabilities, check_config, check_prompt
 from certify.scenarios.timing import check_workload
+
+SAMPLING_SOURCE = "vLLM 0.35.0's servers, Transformers' generate(), and NeMo RL issue 3497"
 
 
 class Refusals:
@@ -92,16 +93,14 @@ class Refusals:
 
     def _sampling(self) -> None:
         config, settings = self.config, self.resolved.settings
-        in_recipe = self.resolved.is_recipe and config.generation.engine == "vllm"
-        options = "policy.generation.vllm_kwargs" if in_recipe else "generation.options"
         for it in sampling.unasked(config, self.model):
             setting = Setting(it.value, it.name, str(it.file))
             if it.file is None:
                 given = f"generation.options.{sampling.OVERRIDE}"
                 setting = settings.get(given) or settings[f"{given}.{it.name}"]
-            words = sampling.problem(config, it), sampling.fix(config, it, options)
+            words = sampling.problem(config, it), sampling.fix(config, it, self.resolved.key)
             kind: Kind = "caution" if it.harmless else "reason"
-            self.findings.append(Finding(kind, setting, *words, sources.GENERATION_CONFIG))
+            self.findings.append(Finding(kind, setting, *words, SAMPLING_SOURCE))
         if self.model and sampling.is_unread(config, self.model):
             problem = f"The hub's cache lacks its {GENERATION_CONFIG}, which may add a penalty."
             fix = f"Run `hf download {self.model.name} {GENERATION_CONFIG}`, and check again."
@@ -110,7 +109,7 @@ class Refusals:
     def _engine(self, role: Role) -> None:
         config, side, key = self.config, self.config.side(role), f"{role}.engine"
         _require_engine(side.engine)
-        if (limits := engine_limits().get(short_name(side.engine))) is None:
+        if (limits := limits_of(side.engine)) is None:
             problem = f"Only a run can ask {side.engine} what it supports."
             self._add("caution", self.resolved.settings[key], problem)
             return

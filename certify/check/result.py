@@ -1,29 +1,24 @@
-"""What `certify check` answers, as a document and as a page."""
+"""What `certify check` answers."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from certify.check.refusals import Refusals
 from certify.check.rules import apply_rules
-from certify.config.resolved import Finding, Kind, Resolved, Setting
 from certify.config.tree import read_file
 from certify.core.errors import UsageError
+from certify.core.resolved import Finding, Kind, Resolved, Setting
 from certify.core.schema import ROLES, Precision
-from certify.frameworks.nemo_rl.draft import spelt
-from certify.views.page import Page, Row, Section, Tone
 
-# Each kind's name in the document, and its title on the page.
-KINDS: dict[Kind, tuple[str, str]] = {
-    "reason": ("reasons", "Why it cannot be bitwise"),
-    "ignored": ("ignored", "Ignored in silence"),
-    "unsupported": ("unsupported", "What `certify run` refuses"),
-    "caution": ("cautions", "Cautions"),
+KINDS: dict[Kind, str] = {  # Their names in the document.
+    "reason": "reasons",
+    "ignored": "ignored",
+    "unsupported": "unsupported",
+    "caution": "cautions",
 }
 SHARED = ("model.name", "placement", "router_replay", "sampling.")
-PROOF = "Only `certify run` can show that the bits are equal."
 
 
 class Check:
@@ -44,59 +39,11 @@ class Check:
             "passed": self.passed,
             "model_seen": self.model_seen,
             "files": self.resolved.files,
-            **{name: list(map(_flat, self.findings[kind])) for kind, (name, _) in KINDS.items()},
+            **{name: list(map(_flat, self.findings[kind])) for kind, name in KINDS.items()},
             **{name: {k: asdict(v) for k, v in table.items()} for name, table in tables.items()},
             "substitutions": self.resolved.notes,
             "config": self.resolved.config.model_dump(mode="json"),
         }
-
-    def page(self) -> Page:
-        summary = [(f"file {n}", file) for n, file in enumerate(self.resolved.files, 1)]
-        summary += [(name, str(len(self.findings[kind]))) for kind, (name, _) in KINDS.items()]
-        shared = [(name, spelt(it.value), self._place(it)) for name, it in self.shared.items()]
-        sections = [
-            Section("Summary", summary),
-            Section("Each side", list(self._side_by_side()), ("setting", *ROLES, "from")),
-            Section("Both sides", shared, ("setting", "value", "from")),
-            Section(
-                "What a run would change", [tuple(it.split(": ", 1)) for it in self.resolved.notes]
-            ),
-        ]
-        for kind, (_, title) in reversed(KINDS.items()):
-            sections.append(
-                Section(title, [r for it in self.findings[kind] for r in self._rows(it)])
-            )
-        unseen = "" if self.model_seen else " (MODEL NOT SEEN)"
-        if self.passed:
-            tone: Tone = "good" if self.model_seen else "warning"
-            return Page(f"NO KNOWN OBSTACLE{unseen}", tone, sections, note=PROOF)
-        headline = "NOT BITWISE" if self.findings["reason"] else "NEEDS CHANGES"
-        return Page(headline + unseen, "bad", sections)
-
-    def _side_by_side(self) -> Iterator[Row]:
-        names = dict.fromkeys(name for side in self.sides.values() for name in side)
-        for name in sorted(names, key=lambda name: name.startswith("options.")):
-            pair = [side.get(name) for side in self.sides.values()]
-            if any(it and it.value is not None for it in pair):
-                places = dict.fromkeys(self._place(it) for it in pair if it)
-                values = (spelt(it.value) if it else "-" for it in pair)
-                yield name.removeprefix("options."), *values, " | ".join(places)
-
-    def _rows(self, finding: Finding) -> Iterator[Row]:
-        setting = finding.setting
-        yield "key", f"{setting.key}={spelt(setting.value)} ({self._place(setting)})"
-        yield "  why", finding.problem
-        if finding.fix:
-            yield "  fix", finding.fix
-        if finding.source:
-            yield "  source", finding.source
-
-    def _place(self, setting: Setting) -> str:
-        """In a table, a file goes by its number in the summary."""
-        for number, file in enumerate(self.resolved.files, 1):
-            if setting.place.startswith(f"{file}, line "):
-                return setting.place.replace(f"{file}, line ", f"file {number}:", 1)
-        return "override" if setting.place.startswith("Override") else setting.place
 
 
 def _require_content(resolved: Resolved) -> None:

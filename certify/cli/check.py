@@ -21,11 +21,12 @@ def check(
 
     from certify.check.result import Check
     from certify.loading import resolve
+    from certify.views.check import check_page
     from certify.views.text import print_page
 
     result = Check(resolve(config, overrides or ()))
     if as_json:
         print_json(result.document())
     else:
-        print_page(result.page(), Console())
+        print_page(check_page(result), Console())
     raise typer.Exit(0 if result.passed else 1)

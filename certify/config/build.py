@@ -1,10 +1,10 @@
 """From plain data to a checked config."""
 
-from certify.config.resolved import DEFAULT, Setting
 from certify.config.tree import Places, Tree, leaves
 from certify.config.validate import validate
 from certify.core.errors import UsageError
 from certify.core.presets import presets
+from certify.core.resolved import DEFAULT, Setting
 from certify.core.schema import ROLES, Config
 from certify.core.wording import shown
 

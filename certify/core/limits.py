@@ -15,6 +15,7 @@ def engine_limits() -> dict[str, Any]:
 
 
 @cache
-def short_name(engine: str) -> str:
-    """A registered engine may also be named as package.module:Class."""
-    return next((it.name for it in entry_points(group="certify.harnesses", value=engine)), engine)
+def limits_of(engine: str) -> Any:
+    """None for an engine from elsewhere. A built-in one may be named as package.module:Class."""
+    registered = entry_points(group="certify.harnesses", value=engine)
+    return engine_limits().get(next((it.name for it in registered), engine))

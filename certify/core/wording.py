@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
 
 
@@ -17,3 +18,8 @@ def shown(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
     text = text if len(text) <= 60 else text[:57] + "..."
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def spelt(value: object) -> str:
+    """A value as an override gives it."""
+    return value if isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value) else shown(value)

@@ -1,10 +1,12 @@
 """What every reader yields: a bounded number of one step's sequences, as evidence."""
 
 import operator
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -100,3 +102,8 @@ def checked_step(step: Any, source: str) -> int:
         if 0 <= (number := operator.index(step)) <= MAX_STEP:
             return number
     raise UsageError(f"{source}: the step {step!r:.40} is not a whole number from 0 up.")
+
+
+def named_step(path: Path) -> int | None:
+    found = re.search(r"step[_-]?([0-9]{1,18})", path.name, re.IGNORECASE)
+    return int(found[1]) if found else None

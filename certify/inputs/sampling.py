@@ -1,7 +1,7 @@
 """Sampling that nobody asked for: what an engine's job takes from generation_config.json."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,39 +9,14 @@ from typing import Any
 from certify.core.checkpoint import CONFIG, GENERATION_CONFIG
 from certify.core.errors import UsageError
 from certify.core.jsontext import read_object
-from certify.core.limits import short_name
+from certify.core.limits import engine_limits, limits_of
 from certify.core.schema import Config
 from certify.core.wording import shown
 from certify.inputs.model import knows_generation_config
 from certify.protocol import Model
 
-SOURCE = "generation_config"  # vLLM's option: auto, vllm or a folder.
+SOURCE, NO_FILE = "generation_config", "vllm"  # An option: auto, that value, or a folder.
 OVERRIDE = "override_generation_config"
-# The keys that alter logits, beside those of `sampling`, each with the value that does nothing.
-VLLM = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "min_p": 0.0}
-TRANSFORMERS = {
-    "repetition_penalty": 1.0,
-    "encoder_repetition_penalty": 1.0,
-    "guidance_scale": 1.0,
-    "typical_p": 1.0,
-    "min_p": 0.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "sequence_bias": None,
-    "suppress_tokens": None,
-    "top_h": None,
-    "watermarking_config": None,
-}
-NEUTRAL: dict[str, dict[str, Any]] = {"vllm": VLLM, "transformers": TRANSFORMERS, "megatron": {}}
 
 
 @dataclass(frozen=True)
@@ -84,15 +59,16 @@ def problem(config: Config, default: Default) -> str:
     )
 
 
-def fix(config: Config, default: Default, options: str = "generation.options") -> str:
+def fix(config: Config, default: Default, key: Callable[[str], str] = str) -> str:
+    """`key` spells a config's key as the user's file does."""
     if default.harmless:
         return f"Set {default.name} in each of the job's requests."
     if default.file is None:
         return f"Remove {default.name} there, and in the job."
-    if short_name(config.generation.engine) == "vllm":
-        return f"Set {options}.{SOURCE}=vllm, and start the job's vLLM with it too."
-    neutral = f"{default.name}={shown(default.neutral)}"
-    return f"Pass {neutral} to generate() in the job, and set {options}.{OVERRIDE}.{neutral}."
+    if (limits := limits_of(config.generation.engine)) and limits.opt_out:
+        return limits.opt_out.format(key=key(f"generation.options.{SOURCE}"))
+    neutral, option = f"{default.name}={shown(default.neutral)}", f"generation.options.{OVERRIDE}"
+    return f"Pass {neutral} to generate() in the job, and set {key(option)}.{neutral}."
 
 
 def is_unread(config: Config, model: Model, fetch: bool = False) -> bool:
@@ -115,10 +91,13 @@ def check_sampling(config: Config, model: Model) -> list[str]:
 
 
 def _neutral(config: Config) -> dict[str, Any]:
-    """Megatron reads no such file. An engine from elsewhere does if it is given either option."""
-    side = config.generation
-    given = side.options.keys() & {SOURCE, OVERRIDE}
-    return NEUTRAL.get(short_name(side.engine), VLLM | TRANSFORMERS if given else {})
+    """An engine from elsewhere is taken to read the file if it is given either option."""
+    if limits := limits_of(config.generation.engine):
+        return limits.neutral
+    every = (
+        engine_limits().values() if config.generation.options.keys() & {SOURCE, OVERRIDE} else ()
+    )
+    return {name: value for it in every for name, value in it.neutral.items()}
 
 
 def _source(config: Config) -> str:
@@ -127,7 +106,7 @@ def _source(config: Config) -> str:
 
 def _file(config: Config, model: Model | None) -> Path | None:
     """Without that file, both engines look for the same keys in config.json."""
-    if (source := _source(config)) == "vllm":
+    if (source := _source(config)) == NO_FILE:
         return None
     folder = (model and model.folder) if source == "auto" else Path(source)
     files = [folder / GENERATION_CONFIG, folder / CONFIG] if folder else []

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from certify.config.resolved import Resolved
 from certify.core.errors import UsageError
 from certify.core.presets import presets
+from certify.core.resolved import Resolved
 from certify.core.schema import ROLES, Config
 from certify.report.schema import Report
 

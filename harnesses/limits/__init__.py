@@ -3,13 +3,14 @@
 The harnesses call these checks, and `certify check` calls them through an entry point.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
+from certify.core.resolved import Finding
 from certify.protocol import Capabilities, Setup, UsageError
-from harnesses.limits import megatron, transformers, vllm
+from harnesses.limits import megatron, megatron_rules, transformers, vllm
 from harnesses.limits.outline import outline
 from harnesses.limits.replacements import check_replacements
 from harnesses.models.architecture import check_family
@@ -20,6 +21,10 @@ class Limits:
     """One engine's checks. Each takes a `Setup`, and raises `UsageError` as the harness would."""
 
     engine: ModuleType
+    # What it takes from generation_config.json to alter logits, with the values that do nothing.
+    neutral: Mapping[str, object] = field(default_factory=dict)
+    opt_out: str = ""  # How to make it skip that file, by the option `{key}`.
+    rules: Callable[..., list[Finding]] = lambda *_: []  # Of its own kernels on both sides.
 
     def capabilities(self, setup: Setup) -> Capabilities:
         return self.engine.capabilities(setup)
@@ -53,7 +58,7 @@ class Limits:
 
 
 ENGINES = {
-    "megatron": Limits(megatron),
-    "transformers": Limits(transformers),
-    "vllm": Limits(vllm),
+    "megatron": Limits(megatron, rules=megatron_rules.rules),
+    "transformers": Limits(transformers, transformers.NEUTRAL),
+    "vllm": Limits(vllm, vllm.NEUTRAL, vllm.OPT_OUT),
 }

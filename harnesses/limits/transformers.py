@@ -11,6 +11,28 @@ from harnesses.models.architecture import check_invariant, expert_count
 OLDEST = "5.17"
 # What the job passes to `generate`, in place of generation_config.json. `certify` checks it.
 PASSED_TO_GENERATE = "override_generation_config"
+NEUTRAL = {
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "guidance_scale": 1.0,
+    "typical_p": 1.0,
+    "min_p": 0.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "top_h": None,
+    "watermarking_config": None,
+}
 STOCK_OPTIONS = {
     "attn_implementation": ("sdpa", "eager", "flash_attention_2", "flash_attention_3"),
     "experts_implementation": ("grouped_mm", "batched_mm", "eager"),

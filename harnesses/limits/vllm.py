@@ -24,6 +24,13 @@ CAPABILITIES = Capabilities(
     updates=True,
     timing=True,
 )
+NEUTRAL = {
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_p": 0.0,
+}
+OPT_OUT = "Set {key}=vllm, and start the job's vLLM with it too."
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
 # Engine arguments that the config sets another way.

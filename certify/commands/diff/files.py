@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from certify.commands.diff.folders import find_dumps, named_step
+from certify.commands.diff.folders import find_dumps
 from certify.core.errors import UsageError
 from certify.core.textfile import opened
-from certify.dumps.batch import Batch, Unread
+from certify.dumps.batch import Batch, Unread, named_step
 from certify.dumps.compressed import unpacked
 from certify.dumps.stored import read_stored
-from certify.frameworks.nemo_rl.dumps import read_nemo
-from certify.frameworks.slime.dumps import read_slime
+from certify.frameworks import reader
 from certify.report import EVIDENCE_FILE, REPORT_FILE
 
 REFUSED = {
@@ -49,12 +48,10 @@ def _read(path: Path, step: int) -> Iterator[Batch]:
         evidence = start[4:9] == b"\0\0\0\0{"  # The end of the header's length, and its first byte.
         if (archive or evidence) and file is not stored:
             raise UsageError(f"{path} is compressed, and is not JSON Lines. Unpack it.")
-        if archive:
-            yield from read_slime(path, step)
-        elif evidence:
+        if evidence and not archive:
             yield from read_stored(file, str(path), step)
         else:
             for magic, cause in REFUSED.items():
                 if start.startswith(magic):
                     raise UsageError(f"{path} {cause}.")
-            yield from read_nemo(file, str(path), step)
+            yield from reader(start).read(file, path, step)

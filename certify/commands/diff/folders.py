@@ -2,17 +2,18 @@
 
 import os
 import re
-import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from certify.core.errors import UsageError
-from certify.core.textfile import MIB, opened, stream_lines
+from certify.core.textfile import MIB, opened
+from certify.dumps.batch import named_step
 from certify.dumps.compressed import unpacked
-from certify.frameworks.nemo_rl.dumps import GENERATION, MAX_LINE, TRAINING
+from certify.frameworks import FRAMEWORKS, reader
 from certify.report import EVIDENCE_FILE, REPORT_FILE
 
-IN_A_FOLDER = (EVIDENCE_FILE, "train_data_step*.jsonl", "*.pt")
+IN_A_FOLDER = (EVIDENCE_FILE, *(it.pattern for it in FRAMEWORKS.values()))
 MAY_BE_A_DUMP = re.compile(
     r"train_data|evidence.*\.safetensors"
     r"|\.(jsonl|ndjson|pth?|pkl|npz|parquet|arrow|zip|tar|tgz|gz|bz2|xz|zstd?|lz4|7z)\b",
@@ -32,11 +33,6 @@ def find_dumps(folder: Path) -> tuple[list[Path], list[Path]]:
     return in_order, [path for path in entries if path not in dumps and _may_be_a_dump(path)]
 
 
-def named_step(path: Path) -> int | None:
-    found = re.search(r"step[_-]?([0-9]{1,18})", path.name, re.IGNORECASE)
-    return int(found[1]) if found else None
-
-
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Everything but the folders that can be listed. Links are followed, once and never upwards."""
     if (real := folder.resolve()) in seen:
@@ -54,25 +50,16 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def _dumps(entries: list[Path], folder: Path) -> set[Path]:
     """Those that are dumps, and those that should be: reading them says what is wrong."""
     found = {path for path in entries if _is_dump(path, folder)}
-    steps = {(path.parent, named_step(path)) for path in found}
-    found |= {
-        path
-        for path in entries
-        if re.match(r"train_data_step\d", path.name)
-        and (path.parent, named_step(path)) not in steps
-    }
-    # Checkpoints end in .pt too, so the name counts only beside a slime dump, or beside no dump.
-    slime = {path.parent for path in found if path.suffix == ".pt"}
-    if not any(path.parent == folder for path in found):
-        slime.add(folder)
-    return found | {path for path in entries if path.suffix == ".pt" and path.parent in slime}
+    for framework in FRAMEWORKS.values():
+        found |= framework.by_name(entries, found, folder)
+    return found
 
 
 def _is_dump(path: Path, folder: Path) -> bool:
     if path.name == EVIDENCE_FILE:
         # A report kept among the dumps that it was made from would count them twice.
         return path.parent == folder or not os.path.exists(path.with_name(REPORT_FILE))
-    return path.match("train_data_step*.jsonl") or (os.path.isfile(path) and _has_logprobs(path))
+    return os.path.isfile(path) and _has_logprobs(path)
 
 
 def _may_be_a_dump(path: Path) -> bool:
@@ -84,25 +71,10 @@ def _may_be_a_dump(path: Path) -> bool:
             start = unpacked(file).read(MIB)
     except UsageError:
         return True
-    return TRAINING.encode() in start
+    return any(it.marker and it.marker in start for it in FRAMEWORKS.values())
 
 
 def _has_logprobs(path: Path) -> bool:
-    """Whether a file names a dump's keys. This loads nothing, and so needs no torch."""
-    try:
-        with opened(path) as file:
-            if file.peek().startswith(b"PK"):
-                with zipfile.ZipFile(file) as archive:
-                    name = next(it for it in archive.namelist() if it.endswith("/data.pkl"))
-                    with archive.open(name) as pickled:
-                        data = pickled.read(MAX_LINE)
-                return b"log_probs" in data and (
-                    b"format_version" in data or b"rollout_data" in data
-                )
-            content = unpacked(file)
-            if b"{" not in content.peek()[:16]:
-                return False
-            _, line = next(stream_lines(content, MAX_LINE))
-            return f'"{GENERATION}"' in line or f'"{TRAINING}"' in line
-    except Exception:  # Any file at all comes here.
-        return False
+    with suppress(Exception), opened(path) as file:  # Any file at all comes here.
+        return reader(file.peek()).has_logprobs(file)
+    return False

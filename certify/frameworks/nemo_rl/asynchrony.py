@@ -1,7 +1,7 @@
 """Whether a recipe trains on tokens that older weights generated."""
 
-from certify.config.resolved import DEFAULT, Setting
 from certify.config.tree import find
+from certify.core.resolved import DEFAULT, Setting
 from certify.frameworks.nemo_rl.recipe import Recipe
 
 LOOKAHEAD, STALENESS = "max_lookahead_versions", "max_staleness_versions"

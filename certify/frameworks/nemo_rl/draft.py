@@ -1,14 +1,13 @@
 """The config that a recipe amounts to, while it is put together."""
 
-import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from certify.config.resolved import Finding, Kind, Setting
 from certify.config.tree import Places, Tree, find, merge, nested
+from certify.core.resolved import Finding, Kind, Setting
 from certify.core.schema import Role
-from certify.core.wording import shown, suggestion
+from certify.core.wording import spelt, suggestion
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.inheritance import REPLACE
 from certify.frameworks.nemo_rl.recipe import ABSENT, SECRET, Section
@@ -112,8 +111,3 @@ class Draft:
 def is_off(value: Any) -> bool:
     """A bare false is not: it may turn off something that is on by default."""
     return value in (None, {}) or (isinstance(value, dict) and value.get("enabled") is False)
-
-
-def spelt(value: Any) -> str:
-    """A value as an override gives it."""
-    return value if isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value) else shown(value)

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from certify.config.resolved import Setting
+from certify.core.resolved import Setting
 from certify.core.schema import Role
 from certify.core.wording import shown
 from certify.frameworks.nemo_rl import sources

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from certify.config.resolved import Setting
 from certify.core.errors import UsageError
+from certify.core.resolved import Setting
 from certify.core.schema import ROLES, Sampling
 from certify.core.wording import suggestion
 from certify.frameworks.nemo_rl.draft import BATCHED, SIZED, Draft

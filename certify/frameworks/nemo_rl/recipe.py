@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from certify.config.interpolation import Interpolator, Unresolved
-from certify.config.resolved import DEFAULT, Setting
 from certify.config.tree import find, leaves, merge, nested, override_key, read_override
 from certify.config.yamltree import Key
 from certify.core.errors import UsageError
+from certify.core.resolved import DEFAULT, Setting
 from certify.core.schema import Config
 from certify.core.wording import shown, suggestion
 from certify.frameworks.nemo_rl.inheritance import Family

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from certify.check.rules import unprocessed_logprobs
 from certify.config.build import build_config, settings_of
-from certify.config.resolved import Resolved, Setting
 from certify.config.tree import (
     Places,
     Tree,
@@ -18,13 +16,16 @@ from certify.config.tree import (
     read_override,
 )
 from certify.config.yamltree import Key
+from certify.core.resolved import Resolved, Setting
 from certify.core.schema import ROLES, Config, Grpo, Precision
+from certify.core.wording import spelt
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.asynchrony import asynchronous
-from certify.frameworks.nemo_rl.draft import OUR_KERNELS, Draft, spelt
+from certify.frameworks.nemo_rl.draft import OUR_KERNELS, Draft
 from certify.frameworks.nemo_rl.inheritance import Family
 from certify.frameworks.nemo_rl.policy import read_policy
 from certify.frameworks.nemo_rl.recipe import ABSENT, Recipe, changed
+from certify.frameworks.nemo_rl.rules import ResolvedRecipe, unprocessed_logprobs
 from certify.inputs.experts import described, has_experts
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -60,7 +61,7 @@ def translate(family: Family, overrides: Sequence[str]) -> Resolved:
     config = build()
     settings = settings_of(config, draft.places | asked_places)
     settings |= {name: it for name, it in draft.settings.items() if not draft.overridden(name)}
-    resolved = Resolved(config, settings, list(map(str, recipe.files)), True, draft.findings)
+    resolved = ResolvedRecipe(config, settings, list(map(str, recipe.files)), True, draft.findings)
     _refuse_false_passes(draft, resolved)
     return replace(resolved, notes=[f"recipe: {note}" for note in _notes(draft, recipe, config)])
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from certify.config.resolved import Setting
+from certify.core.resolved import Setting
 from certify.frameworks.nemo_rl.draft import SIZED, Draft
 from certify.frameworks.nemo_rl.recipe import Section
 

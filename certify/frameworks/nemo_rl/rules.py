@@ -1,0 +1,80 @@
+"""NeMo RL's own rules for `check`, and its spelling of the keys that other rules name."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from certify.core.resolved import Finding, Resolved, Setting, must_set
+from certify.core.schema import ROLES
+from certify.frameworks.nemo_rl import sources
+from certify.frameworks.nemo_rl.asynchrony import without_lag
+
+
+class ResolvedRecipe(Resolved):
+    def key(self, name: str) -> str:
+        role, _, option = name.partition(".options.")
+        engine = option and self.get(f"{role}.engine").value
+        if engine != "megatron":
+            return f"policy.generation.vllm_kwargs.{option}" if engine == "vllm" else name
+        own = role == "generation" and (not option.startswith("env.") or self._own_variables())
+        section = "generation.mcore_generation_config" if own else "megatron_cfg"
+        return f"policy.{section}.{option.replace('env.', 'env_vars.', 1)}"
+
+    def as_written(self, setting: Setting) -> Setting:
+        return replace(setting, value=True if setting.key.endswith(".enabled") else "fp8")
+
+    def overridden_options(self) -> list[str]:
+        names = (name for name, it in self.settings.items() if ".model_overrides." in it.key)
+        return [name.partition(".options.")[2] for name in names]
+
+    def own_rules(self) -> Iterator[Finding]:
+        yield from unprocessed_logprobs(self)
+        yield from _loop(self)
+        sides = map(self.config.side, ROLES)
+        if all(side.engine == "megatron" and side.stack != "invariant" for side in sides):
+            yield from _megatron(self)
+
+    def _own_variables(self) -> bool:
+        """Whether generation has a map of its own. A new one would replace training's."""
+        generation, training = (
+            {it.place for name, it in self.settings.items() if name.startswith(prefix)}
+            for prefix in ("generation.options.env.", "training.options.env.")
+        )
+        return generation != training
+
+
+def unprocessed_logprobs(resolved: Resolved) -> Iterator[Finding]:
+    mode = resolved.get("generation.logprobs_mode")
+    if mode.value == "raw_logprobs" and resolved.config.sampling.processes:
+        problem = "Generation reports raw logprobs, and the trainer processed ones."
+        fix = "Sample with temperature 1, top_p 1 and no top_k"
+        if "zero_train_gen_mismatch" not in mode.place:
+            fix += f", or set {mode.key}=processed_logprobs"
+        yield Finding("reason", mode, problem, f"{fix}.", sources.LOGPROBS)
+
+
+def _loop(resolved: Resolved) -> Iterator[Finding]:
+    if (setting := resolved.get("asynchronous")).value:
+        problem = "Asynchronous training scores tokens that older weights generated."
+        yield Finding("reason", setting, problem, without_lag(setting), sources.ASYNCHRONOUS)
+    if (setting := resolved.get("force_on_policy_ratio")).value:
+        problem = "The trainer may skip scoring, and then `certify diff` has nothing to compare."
+        yield must_set("caution", setting, problem, False, sources.BACK_ENDS)
+    if (setting := resolved.get("training.layout.cp", 1)).value != 1:
+        problem = "Context parallelism splits attention's sums in training alone."
+        yield must_set("reason", setting, problem, 1, sources.LATER_ZERO_KL)
+
+
+def _megatron(resolved: Resolved) -> Iterator[Finding]:
+    for name in "sequence_packing", "fused_linear_logprobs":
+        if (setting := resolved.get(f"training.{name}")).value:
+            problem = "With this, scoring takes another log-softmax than generation's."
+            yield must_set("reason", setting, problem, False, sources.LATER_ZERO_KL)
+    colocated = resolved.get("generation.colocated")
+    if colocated.value and not resolved.get("generation.shares_model").value:
+        problem = "Older versions reuse the training model, and ignore generation's model settings."
+        yield must_set("caution", colocated, problem, False, sources.GENERATION)
+    if resolved.config.training.stack == "native":
+        problem = "Later versions refuse this in batch-invariant mode, and refuse Hopper too."
+        for setting, value in (colocated, False), (resolved.get("training.layout.tp"), 1):
+            if setting.value != value:
+                yield must_set("caution", setting, problem, value, sources.LATER_ZERO_KL)
