@@ -1,4 +1,4 @@
-"""Check one side's operators by themselves, with no engine and no weights. See docs/explain.md."""
+"""Check one side's operators alone, with no engine and no weights. See docs/kernel-checks.md."""
 
 import traceback
 from collections import Counter
