@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certify.core.checkpoint import has_tokenizer, weight_files
 from certify.core.errors import UsageError
-from certify.core.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack
-from certify.report.bench import Work
+from certify.core.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack, Work
 
 __all__ = [
     "Activity",
@@ -385,3 +384,25 @@ class Harness(ABC):
     def tie_routers(self, tied: bool) -> None:
         """For the feature "tied_routers": make router scores tie, or put the weights back."""
         raise NotImplementedError
+
+
+class ReferenceWorker(Protocol):
+    """The worker that tokenises, and computes the accuracy check's references."""
+
+    def on_cpu(self) -> bool: ...
+    def release(self) -> None: ...
+    def limits(self) -> tuple[int, int, int]: ...
+    def special_tokens(self) -> list[int]: ...
+    def substitutions(self) -> list[str]: ...
+    def encode_text(self, text: str) -> list[int]: ...
+    def encode_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]: ...
+    def score(self, job: Job, dtype: Dtype) -> list[Completion]: ...
+    def check_operators(self, job: Job, shown: Sequence[Shown]) -> list[OperatorErrors]: ...
+
+
+class KernelWorker(Protocol):
+    """The worker that checks one side's operators by themselves."""
+
+    def describe(self) -> dict[str, Any]: ...
+    def check(self, for_a_run: bool = False) -> list[dict[str, Any]]: ...
+    def recall(self, saved: bytes) -> dict[str, Any]: ...

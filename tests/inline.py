@@ -13,7 +13,7 @@ from rich.console import Console
 
 from certify.commands.run.signed import run_config
 from certify.loading import load_config
-from certify.running import side
+from certify.running import ranks
 from certify.running.launchers import Launchers
 from certify.running.serve import Server
 
@@ -22,9 +22,9 @@ class InlineWorker:
     def __init__(self, name):
         self.name, self.server, self.results = name, Server(mock.Mock()), deque()
 
-    def send(self, target, method, *arguments):
-        arguments = pickle.loads(pickle.dumps(arguments))
-        self.results.append(pickle.dumps(self.server.answer(target, method, arguments)))
+    def send(self, target, method, *args, **kwargs):
+        args, kwargs = pickle.loads(pickle.dumps((args, kwargs)))
+        self.results.append(pickle.dumps(self.server.answer(target, method.__name__, args, kwargs)))
 
     def close(self):
         pass
@@ -36,7 +36,7 @@ def inline_workers():
     for owner, name, function in [
         (Launchers, "start", lambda self, launcher, command, logs: InlineWorker(command.name)),
         (
-            side,
+            ranks,
             "gather",
             lambda workers, *_: [pickle.loads(it.results.popleft()) for it in workers],
         ),

@@ -17,7 +17,7 @@ from certify.inputs.experts import has_experts
 from certify.inputs.model import is_from_hub, known_model
 from certify.inputs.prompts import load_prompts
 from certify.precision.assignment import assign
-from certify.precision.recipe import Recipe, locate_recipe
+from certify.precision.recipe import PrecisionFile, locate_recipe
 from certify.protocol import Model, Rank, Setup
 from certify.running.support import check_capabilities, check_config, check_prompt
 from certify.scenarios.timing import check_workload
@@ -87,7 +87,7 @@ class Refusals:
 
     def _precision_file(self) -> None:
         if (file := self.config.precision.recipe) is not None:
-            Recipe(locate_recipe(file))
+            PrecisionFile(locate_recipe(file))
             if self.model:
                 assign(self.config.precision, self.model).check(self.config)
 

@@ -9,7 +9,7 @@ from certify.core.limits import limits_of
 from certify.core.resolved import ARITHMETIC, OUR_KERNELS, Finding, Resolved, must_set
 from certify.core.schema import ROLES, Config, Role
 from certify.inputs.experts import has_experts, is_nemotron
-from certify.precision.recipe import Recipe, locate_recipe
+from certify.precision.recipe import PrecisionFile, locate_recipe
 from certify.protocol import Model, Setup
 
 STOCK = "measured on Transformers, megatron-core 0.21.0 and vLLM 0.35.0"
@@ -106,7 +106,7 @@ def _precision_file(resolved: Resolved) -> Iterator[Finding]:
     if (file := resolved.config.precision.recipe) is None:
         return
     with suppress(UsageError):  # That is reported as a refusal.
-        for matcher, role in Recipe(locate_recipe(file)).one_sided():
+        for matcher, role in PrecisionFile(locate_recipe(file)).one_sided():
             problem = f"Its matcher {matcher} quantises modules in {role} alone."
             fix = "Make evaluation_recipe equal to training_recipe, or gate the run with tolerance."
             setting = resolved.get("precision.recipe")

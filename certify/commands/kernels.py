@@ -6,7 +6,7 @@ from typing import Any
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Role
 from certify.inputs.model import resolve_model
-from certify.protocol import Model
+from certify.protocol import KernelWorker, Model
 from certify.report.record import Record
 from certify.running.checkers import checkers
 from certify.running.display import Display
@@ -49,7 +49,7 @@ class Operator(Record):
     built_in_bits: bool | None = None  # Whether a replacement gives them.
 
 
-class Gate(Record):
+class KernelGate(Record):
     passed: bool
     model: str
     dtype: str
@@ -59,7 +59,7 @@ class Gate(Record):
     not_covered: list[str]
 
 
-def check_kernels(config: Config, display: Display) -> Gate:
+def check_kernels(config: Config, display: Display) -> KernelGate:
     model = resolve_model(config.model.model_copy(update={"weights": "synthetic"}))
     groups, not_covered = _distinct_sides(config), []
     for role in ROLES:
@@ -69,7 +69,7 @@ def check_kernels(config: Config, display: Display) -> Gate:
         not_covered.append(f"the MXFP8 products of {config.precision.recipe}")
     operators = []
     with checkers(config, model, list(groups), display) as sides:
-        plans = {role: side.ask("describe") for role, side in sides.items()}
+        plans = {role: side.ask(KernelWorker.describe) for role, side in sides.items()}
         for role, plan in plans.items():
             if unused := sorted(config.side(role).kernels.keys() - plan["operators"]):
                 raise UsageError(
@@ -78,11 +78,13 @@ def check_kernels(config: Config, display: Display) -> Gate:
                 )
         for role, side in sides.items():
             with display.stage(f"checking {role}", len(plans[role]["operators"]), "shapes"):
-                operators += [_judge(result, groups[role]) for result in side.ask("check")]
+                operators += [
+                    _judge(result, groups[role]) for result in side.ask(KernelWorker.check)
+                ]
     wide = {each.operator for each in operators if each.largest_call > 2**31}
     if small := [it for it in dict.fromkeys(each.operator for each in operators) if it not in wide]:
         not_covered.append(f"calls past 2^31 values, where offsets may wrap: {', '.join(small)}")
-    return Gate(
+    return KernelGate(
         passed=not any(operator.problems for operator in operators),
         model=config.model.name,
         dtype=config.precision.dtype,
@@ -101,7 +103,9 @@ def sweep_replacements(config: Config, model: Model, display: Display) -> list[s
     """
     roles: list[Role] = [role for role in ROLES if config.side(role).kernels]
     with checkers(config, model, roles, display) as sides:
-        results = [(role, it) for role, side in sides.items() for it in side.ask("check", True)]
+        results = [
+            (role, it) for role, side in sides.items() for it in side.ask(KernelWorker.check, True)
+        ]
     faults = [
         f"{role}'s {result['operator']} ({result['shape']}), called by itself: {complaint}"
         for role, result in results

@@ -9,6 +9,7 @@ Role = Literal["generation", "training"]
 Stack = Literal["invariant", "native", "stock"]
 Dtype = Literal["bf16", "fp16", "fp32"]
 Placement = Literal["dedicated", "colocated"]
+Work = Literal["prefill", "decode", "generation", "training"]
 BoundedMetric = Literal[
     "gen_kl_error",
     "policy_kl_error",

@@ -129,7 +129,7 @@ def setting_trigger(sides: Sides, failure: Failure, difference: Difference) -> s
         rate = (difference.bad.sum() - 1) / len(difference.bad)
         return beyond_chance(rate, agreeing) and not first_difference(traces, difference.point)
 
-    tied, sampling = failure.trial.scenario.tied_routers, failure.trial.scoring_job.sampling
+    tied, sampling = failure.exchange.scenario.tied_routers, failure.exchange.scoring_job.sampling
     if tied and cures(False):
         return "with tied router scores"
     if difference.traces[0].points[difference.point][1] != "processed":

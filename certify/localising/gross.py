@@ -16,7 +16,7 @@ from certify.localising.difference import Difference
 from certify.localising.failure import both_sides
 from certify.localising.replay import Observations, Trace
 from certify.protocol import Completion
-from certify.running.jobs import Trial
+from certify.running.jobs import Exchange
 from certify.running.sides import Sides
 
 # A relative difference that one operator's rounding stays below. A request whose logprobs are
@@ -31,7 +31,7 @@ FEW = 8  # A mean of few tokens is noisy, so it counts as if so many more agreed
 
 @dataclass(frozen=True)
 class GrossError:
-    trial: Trial
+    exchange: Exchange
     difference: Difference  # Of the rows in which it is large.
     note: str
 
@@ -39,32 +39,34 @@ class GrossError:
         return first is not None and first.point in self.difference.hidden()
 
 
-def find_gross_error(sides: Sides, trials: Sequence[Trial], forcing: bool) -> GrossError | None:
+def find_gross_error(
+    sides: Sides, exchanges: Sequence[Exchange], forcing: bool
+) -> GrossError | None:
     """Trace one request whose logprobs are far apart: the first that is nearly the farthest."""
     rounding = _rounding(sides.config)
     gaps = [
         [_gap(*it) for it in zip(each.generated.completions, each.scored.completions, strict=True)]
-        for each in trials
+        for each in exchanges
     ]
     if (widest := max(map(max, gaps))) <= rounding:
         return None
     index = next(n for n, each in enumerate(gaps) if max(each) > max(rounding, widest / 2))
-    request = trials[index].scoring_job.requests[int(np.argmax(gaps[index]))]
+    request = exchanges[index].scoring_job.requests[int(np.argmax(gaps[index]))]
     length = len(request.sequence) - 1
     positions = {*range(0, length, -(-length // SPARSE)), *range(length)[-DENSE:]}
     traces = [
         trace
-        for replay in both_sides(trials[: index + 1], {request.id: length}, forcing)
+        for replay in both_sides(exchanges[: index + 1], {request.id: length}, forcing)
         for trace in replace(replay, sketched=tuple(positions)).observed(sides)
     ]
-    temperature = trials[index].scoring_job.sampling.temperature
+    temperature = exchanges[index].scoring_job.sampling.temperature
     for difference, size, before in _jumps(traces, rounding, temperature):
         if traces[0].points[difference.point][2] == "logprobs":
             how = f"the logprobs differ by {size * LOGITS:.2g}, and the values before them"
         else:
             how = f"its results differ by {size:.0%}, and the values before it"
         note = f"the gap is far beyond rounding: {how} by at most {before:.1%}"
-        return GrossError(trials[index], difference, note)
+        return GrossError(exchanges[index], difference, note)
     return None
 
 

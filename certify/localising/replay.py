@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from certify.comparison.bits import common_prefix
 from certify.core.schema import Role
-from certify.protocol import Job, Request
-from certify.running.side import Merged, Side
+from certify.protocol import Harness, Job, Request
+from certify.running.ranks import Merged, Ranks
 from certify.running.sides import Sides
 
-METHODS = {"generation": "generate", "training": "score"}
+METHODS = {"generation": Harness.generate, "training": Harness.score}
 # One computation of a row. `content` stands for its token and all before it, so rows of equal
 # content must be equal, whichever request, pass, rank or side they belong to.
 FIELDS = "content hash trace rank launch rows request position"
@@ -58,12 +58,16 @@ class Replay:
                 side.run(METHODS[self.role], _eager(job))
             return Trace(self, self._trace(side, focus))
 
-    def _trace(self, side: Side, focus: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+    def _trace(
+        self, side: Ranks[Harness], focus: dict[str, Any] | None = None
+    ) -> list[dict[str, Any]]:
         more = [None, self.sketched] if self.sketched else [focus] * bool(focus)
-        ranks = side.call("trace", METHODS[self.role], _eager(self.job), self.watched, *more)
+        ranks = side.call(
+            Harness.trace, METHODS[self.role].__name__, _eager(self.job), self.watched, *more
+        )
         if ranks[0] is None:
             if self.tied:
-                side.call("tie_routers", False)
+                side.call(Harness.tie_routers, False)
             raise Untraceable(f"the engine of {self.role} cannot be traced")
         return ranks
 
@@ -76,13 +80,13 @@ class Replay:
         }
 
     @contextmanager
-    def _side(self, sides: Sides) -> Iterator[Side]:
+    def _side(self, sides: Sides) -> Iterator[Ranks[Harness]]:
         side = sides.use(self.role)
         if self.tied:
-            side.call("tie_routers", True)
+            side.call(Harness.tie_routers, True)
         yield side
         if self.tied:
-            side.call("tie_routers", False)
+            side.call(Harness.tie_routers, False)
 
 
 class Trace:

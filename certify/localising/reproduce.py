@@ -10,7 +10,7 @@ from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config
 from certify.localising.search import INPUTS
 from certify.localising.trigger import probed_trigger, varies
-from certify.protocol import Model
+from certify.protocol import KernelWorker, Model
 from certify.report import REPORT_FILE
 from certify.report.divergence import Divergence
 from certify.report.schema import Report
@@ -59,7 +59,7 @@ def recall(config: Config, divergence: Divergence, folder: Path, display: Displa
         roles = [own]
     unloaded = Model(config.model.name, {}, None, None)
     with checkers(config, unloaded, roles, display) as sides, display.stage("calling the operator"):
-        findings = {role: side.ask("recall", saved) for role, side in sides.items()}
+        findings = {role: side.ask(KernelWorker.recall, saved) for role, side in sides.items()}
     for role, each in findings.items():
         if varies(each):
             return f"{role}'s kernel changes its bits {probed_trigger(each, other_is_steady=False)}"

@@ -22,17 +22,17 @@ from certify.localising.vanishing import (
     explain_vanishing,
 )
 from certify.report.divergence import REPRODUCE, UNKNOWN, Divergence
-from certify.running.jobs import Trial
+from certify.running.jobs import Exchange
 from certify.running.sides import Sides
 
 INPUTS = "divergence/{}.safetensors"
 APART = "generation was traced against itself: it also differs from training, perhaps earlier"
 
 
-def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Divergence | None:
+def localise(sides: Sides, exchanges: Sequence[Exchange], folder: Path | None) -> Divergence | None:
     """None if no bits differ. The operator's inputs are saved under `folder`."""
     forcing = sides.capabilities["generation"].forcing
-    failure = first_failure(trials, sides.config, forcing)
+    failure = first_failure(exchanges, sides.config, forcing)
     if failure is None:
         return None
     try:
@@ -40,18 +40,18 @@ def localise(sides: Sides, trials: Sequence[Trial], folder: Path | None) -> Dive
         traces = [trace for replay in failure.replays for trace in replay.observed(sides)]
     except Untraceable as error:
         return Divergence(layer=None, operator=UNKNOWN, notes=[str(error)])
-    difference, trial = first_difference(traces), failure.trial
-    gross = None if failure.stale else find_gross_error(sides, trials, forcing)
+    difference, exchange = first_difference(traces), failure.exchange
+    gross = None if failure.stale else find_gross_error(sides, exchanges, forcing)
     # Generation may drift by rounding in the very operator that parts the sides by far more.
     if gross and (failure.drift or not gross.starts_at(difference)):
-        found, trial = _describe_gross(sides.config, gross, difference), gross.trial
+        found, exchange = _describe_gross(sides.config, gross, difference), gross.exchange
     elif difference is None:
         found = explain_vanishing(sides, failure)
     else:
         found = _describe(sides, failure, difference, folder)
         if gross:
             found = found.model_copy(update={"notes": [gross.note, *found.notes]})
-    return found.model_copy(update={"scenario": trial.scenario.name, "reproduce": REPRODUCE})
+    return found.model_copy(update={"scenario": exchange.scenario.name, "reproduce": REPRODUCE})
 
 
 def _place(config: Config, difference: Difference) -> Divergence:

@@ -33,7 +33,7 @@ def blame_stale_keys(sides: Sides, failure: Failure) -> Divergence:
 def explain_vanishing(sides: Sides, failure: Failure) -> Divergence:
     if failure.stale:
         return blame_stale_keys(sides, failure).model_copy(update={"vanished": True})
-    outcomes = failure.trial.generated, failure.trial.scored
+    outcomes = failure.exchange.generated, failure.exchange.scored
     graphs = any(launch.graph for each in outcomes for launch in each.activity.launches)
     trigger = None
     if _recurs(sides, failure, graphs=False):

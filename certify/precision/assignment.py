@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Precision, Role
 from certify.precision.modules import linear_modules
-from certify.precision.recipe import Matcher, Recipe, locate_recipe
+from certify.precision.recipe import Matcher, PrecisionFile, locate_recipe
 from certify.protocol import Fp8, Model
 
 
@@ -49,7 +49,7 @@ def assign(precision: Precision, model: Model) -> Assignment:
             f"precision.recipe needs precision.dtype=bf16, not {precision.dtype}: a recipe leaves "
             "its other modules in BF16."
         )
-    recipe, layers = Recipe(locate_recipe(precision.recipe)), linear_modules(model)
+    recipe, layers = PrecisionFile(locate_recipe(precision.recipe)), linear_modules(model)
     winners = {module: recipe.match(module) for modules in layers for module in modules}
     inner = range(precision.first_layers_bf16, len(layers) - precision.last_layers_bf16)
     chosen = {module: winners[module] for layer in inner for module in layers[layer]}
@@ -70,7 +70,7 @@ def assign(precision: Precision, model: Model) -> Assignment:
     return Assignment(fp8, idle)
 
 
-def _plan(recipe: Recipe, role: Role, winners: dict[str, Matcher | None]) -> Fp8 | None:
+def _plan(recipe: PrecisionFile, role: Role, winners: dict[str, Matcher | None]) -> Fp8 | None:
     rules = {it: recipe.rule(it.config, role) for it in recipe.matchers if it in winners.values()}
     formats = {str(rule.format) for rule in rules.values() if rule.quantises}
     if len(formats) > 1:
@@ -81,7 +81,9 @@ def _plan(recipe: Recipe, role: Role, winners: dict[str, Matcher | None]) -> Fp8
     return Fp8(formats.pop(), modules, matchers) if formats else None
 
 
-def _idle_matchers(recipe: Recipe, winners: dict[str, Matcher | None]) -> Iterator[tuple[str, str]]:
+def _idle_matchers(
+    recipe: PrecisionFile, winners: dict[str, Matcher | None]
+) -> Iterator[tuple[str, str]]:
     for matcher in recipe.matchers:
         if not matcher.enabled:
             yield matcher.name, "is disabled: it lacks `enabled: true`"

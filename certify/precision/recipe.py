@@ -78,7 +78,7 @@ def locate_recipe(recipe: str) -> Path:
     return Path(path)
 
 
-class Recipe:
+class PrecisionFile:
     """As in Megatron, a config is read only once some module is given it."""
 
     def __init__(self, path: Path) -> None:

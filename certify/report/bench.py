@@ -1,13 +1,12 @@
 """A stack's throughput, and its tax against the engine's other stacks."""
 
 from statistics import median
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import JsonValue
 
+from certify.core.schema import Work
 from certify.report.record import Record
-
-Work = Literal["prefill", "decode", "generation", "training"]
 
 
 class Spread(Record):

@@ -5,12 +5,13 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from certify.core.errors import UsageError
+from certify.core.errors import Inconclusive, UsageError
 from certify.report import LOGS_FOLDER
 
 
@@ -65,3 +66,17 @@ def _names(path: Path) -> Iterator[Path]:
     yield path
     for number in itertools.count(2):
         yield path.with_name(f"{path.name}-{number}")
+
+
+@contextmanager
+def temporary_logs(prefix: str) -> Iterator[Path]:
+    """For a command with no folder. The logs are kept only if a worker fails."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix))
+    (folder / LOGS_FOLDER).mkdir()
+    with ExitStack() as removal:
+        removal.callback(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            yield folder / LOGS_FOLDER
+        except Inconclusive as error:
+            removal.pop_all()
+            raise Inconclusive(f"{error} in {folder}") from None

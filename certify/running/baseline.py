@@ -7,55 +7,66 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.accuracy import assess, assess_operators
-from certify.core.schema import Config, Role
-from certify.protocol import Capabilities, Completion, Prompt, Shown
+from certify.core.schema import Config, Dtype, Role
+from certify.protocol import (
+    Capabilities,
+    Completion,
+    Harness,
+    Prompt,
+    ReferenceWorker,
+    Shown,
+)
 from certify.report.schema import Accuracy, OperatorAccuracy
-from certify.running.side import Side
+from certify.running.ranks import Ranks
 from certify.running.support import check_prompt
 from certify.scenarios.accuracy import PASSAGE, accuracy_job, operator_job
 from certify.scenarios.scenario import Workload
 
 
 def tokenise(
-    reference: Side,
+    reference: Ranks[ReferenceWorker],
     config: Config,
     prompts: Sequence[Prompt],
     capabilities: dict[Role, Capabilities],
 ) -> Workload:
-    vocabulary, context, experts = reference.ask("limits")
-    encoded = [tuple(tokens) for tokens in reference.ask("encode_prompts", prompts)]
+    vocabulary, context, experts = reference.ask(ReferenceWorker.limits)
+    encoded = [tuple(tokens) for tokens in reference.ask(ReferenceWorker.encode_prompts, prompts)]
     for number, tokens in enumerate(encoded, 1):
         check_prompt(config, number, tokens, vocabulary, context)
     workload = Workload(encoded, config.sampling, vocabulary, context, capabilities, experts)
     # Engines like to pad with the first ids and the last.
-    special = [*dict.fromkeys([*reference.ask("special_tokens"), vocabulary - 1, 0, 1, 2])]
+    special = [
+        *dict.fromkeys([*reference.ask(ReferenceWorker.special_tokens), vocabulary - 1, 0, 1, 2])
+    ]
     return replace(workload, special=special, own_prompts=config.prompts is not None)
 
 
 class Yardstick:
     """Stock Transformers' results for a job, in float32 and at the run's precision."""
 
-    def __init__(self, reference: Side, config: Config, workload: Workload) -> None:
+    def __init__(
+        self, reference: Ranks[ReferenceWorker], config: Config, workload: Workload
+    ) -> None:
         """Set the reference to work, without waiting for it."""
         self.reference, self.config, self.dtype = reference, config, config.precision.dtype
         synthetic, thorough = config.model.weights == "synthetic", config.suite != "quick"
-        passage = None if synthetic else reference.ask("encode_text", PASSAGE)
+        passage = None if synthetic else reference.ask(ReferenceWorker.encode_text, PASSAGE)
         self.job = job = accuracy_job(workload, passage, thorough)
         self.operator_job = operator_job(workload, job, thorough)
         self.shown: list[Shown] = []
         self.results: dict[str, list[Completion]] = {}
-        self.pending = list(dict.fromkeys(["fp32", self.dtype]))
-        for dtype in self.pending:
-            reference.send("score", job, dtype)
+        dtypes: list[Dtype] = ["fp32", self.dtype]
+        self.pending = {
+            it: reference.start(ReferenceWorker.score, job, it) for it in dict.fromkeys(dtypes)
+        }
 
     def collect(self) -> None:
-        while self.pending:
-            self.results[self.pending.pop(0)] = self.reference.gather()[0]
-        self.reference.call("release")
+        self.results = {dtype: wait()[0] for dtype, wait in self.pending.items()}
+        self.reference.call(ReferenceWorker.release)
 
-    def measure(self, scorer: Side) -> list[Accuracy]:
-        scored = scorer.run("score", self.job).completions
-        self.shown = [it for it in scorer.call("show", self.operator_job) if it]
+    def measure(self, scorer: Ranks[Harness]) -> list[Accuracy]:
+        scored = scorer.run(Harness.score, self.job).completions
+        self.shown = [it for it in scorer.call(Harness.show, self.operator_job) if it]
 
         def columns(name: str) -> list[NDArray[np.float32]]:
             runs = scored, self.results[self.dtype], self.results["fp32"]
@@ -68,5 +79,5 @@ class Yardstick:
 
     def measure_operators(self) -> list[OperatorAccuracy]:
         """After `measure`. The reference needs the device again, and the trainer no longer."""
-        errors = self.reference.ask("check_operators", self.operator_job, self.shown)
+        errors = self.reference.ask(ReferenceWorker.check_operators, self.operator_job, self.shown)
         return assess_operators(errors, self.config)

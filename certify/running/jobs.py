@@ -1,6 +1,6 @@
 """Turn scenarios into jobs for the two sides, and their outcomes into pairs of results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 from certify.comparison.bits import Comparison, common_prefix
 from certify.core.errors import Inconclusive
 from certify.core.schema import Role
-from certify.protocol import Job, Outcome
+from certify.protocol import Harness, Job, Outcome
 from certify.report.evidence import Evidence, Pair
 from certify.report.schema import Control
-from certify.running.side import Merged, Side
+from certify.running.ranks import Merged, Ranks
 from certify.scenarios.expectations import DECODED, TEACHER_FORCED
 from certify.scenarios.scenario import Scenario
 
@@ -39,7 +39,7 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Exchange:
     """A scenario, with what each side was asked and what it answered."""
 
     scenario: Scenario
@@ -77,12 +77,12 @@ class Generator:
         self.forcing = forcing
         self.sampled: dict[int, tuple[int, ...]] = {}
 
-    def generate(self, side: Side, scenario: Scenario) -> Generated:
+    def generate(self, side: Ranks[Harness], scenario: Scenario) -> Generated:
         requests = scenario.requests
         if self.forcing:
             requests = [replace(it, forced=self.sampled.get(it.id, it.forced)) for it in requests]
         job = Job(requests, scenario.sampling, scenario.generation)
-        outcome = run_scenario(side, "generate", job, scenario)
+        outcome = run_scenario(side, Harness.generate, job, scenario)
         unmet = scenario.audit(outcome)
         for request, completion in zip(requests, outcome.completions, strict=True):
             first = self.sampled.setdefault(request.id, tuple(completion.tokens.tolist()))
@@ -92,20 +92,22 @@ class Generator:
         return Generated(scenario, job, outcome, unmet)
 
 
-def run_scenario(side: Side, method: str, job: Job, scenario: Scenario) -> Merged:
+def run_scenario(
+    side: Ranks[Harness], method: Callable[[Harness, Job], Outcome], job: Job, scenario: Scenario
+) -> Merged:
     if scenario.tied_routers:
-        side.call("tie_routers", True)
+        side.call(Harness.tie_routers, True)
     outcome = side.run(method, job)
     if scenario.tied_routers:
-        side.call("tie_routers", False)
+        side.call(Harness.tie_routers, False)
     return outcome
 
 
-def run_control(side: Side, trial: Trial) -> Control:
-    """Score a trial again with a difference planted, and compare it like any other result."""
-    job = replace(trial.scoring_job, control=True)
-    planted = run_scenario(side, "score", job, trial.scenario)
-    seen = Comparison(Evidence.from_pairs(_pair_up(job, trial.scored, planted, 0, 0))).tokens()
+def run_control(side: Ranks[Harness], exchange: Exchange) -> Control:
+    """Score a exchange again with a difference planted, and compare it like any other result."""
+    job = replace(exchange.scoring_job, control=True)
+    planted = run_scenario(side, Harness.score, job, exchange.scenario)
+    seen = Comparison(Evidence.from_pairs(_pair_up(job, exchange.scored, planted, 0, 0))).tokens()
     return Control(
         compared=seen.compared, mismatched=seen.mismatched, rows_mismatched=seen.rows_mismatched
     )

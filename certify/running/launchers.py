@@ -8,9 +8,10 @@ import ipaddress
 import os
 import secrets
 import socket
+import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing import Pipe
@@ -37,7 +38,7 @@ NODES = {
 
 
 @dataclass(frozen=True)
-class Launch:
+class Rendezvous:
     rank: int
     count: int
     node: str
@@ -45,7 +46,7 @@ class Launch:
     port: int
 
     @classmethod
-    def find(cls) -> "Launch | None":
+    def find(cls) -> "Rendezvous | None":
         for launcher, names in LAUNCHERS.items():
             values = [os.environ.get(name, "") for name in names]
             if all(map(str.isdecimal, values)) and int(values[1]) > 1:
@@ -107,6 +108,8 @@ def _check_reachable(host: str, nodes: str) -> None:
 class Launchers:
     """This process alone."""
 
+    exit_code = 0  # For the other ranks.
+
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="certify-")
         self.store = f"file://{self._folder.name}/store"
@@ -124,27 +127,29 @@ class Launchers:
         ours, theirs = Pipe()
         return Worker(command.name, ours, Process(command, theirs, logs / f"{command.name}.log"))
 
-    def finish(self, exit_code: int) -> None:
+    def finish(self) -> None:
         self._folder.cleanup()
 
 
 class JoinedLaunchers(Launchers):
     """This process, and an agent on each of the launcher's other ranks."""
 
-    def __init__(self, launch: Launch, config: Config) -> None:
+    def __init__(self, rendezvous: Rendezvous, config: Config) -> None:
         super().__init__()
-        self.store, self.timeout = f"tcp://{launch.host}:{launch.port}", config.timeout
-        if not socket.gethostbyname(launch.host).startswith("127."):
+        self.store, self.timeout = f"tcp://{rendezvous.host}:{rendezvous.port}", config.timeout
+        if not socket.gethostbyname(rendezvous.host).startswith("127."):
             self.defaults = {}
-        self._store = launch.open_store(self.timeout)
+        self._store = rendezvous.open_store(self.timeout)
         secret = secrets.token_hex()
-        self._listener = Listener((launch.host, 0), backlog=launch.count, authkey=secret.encode())
+        self._listener = Listener(
+            (rendezvous.host, 0), backlog=rendezvous.count, authkey=secret.encode()
+        )
         self._store.set("certify/controller", f"{self._listener.address[1]} {secret}")
         self._agents: dict[int, Connection] = {}
-        self._hosts = [launch.describe(config.device)] * launch.count
-        while len(self._agents) < launch.count - 1:
+        self._hosts = [rendezvous.describe(config.device)] * rendezvous.count
+        while len(self._agents) < rendezvous.count - 1:
             connection = self._accept(
-                f"only {len(self._agents) + 1} of {launch.count} ranks joined"
+                f"only {len(self._agents) + 1} of {rendezvous.count} ranks joined"
             )
             rank, self._hosts[rank] = connection.recv()
             self._agents[rank] = connection
@@ -159,11 +164,11 @@ class JoinedLaunchers(Launchers):
         process.tell("start", command)
         return Worker(command.name, self._accept(f"rank {launcher} started no worker"), process)
 
-    def finish(self, exit_code: int) -> None:
-        super().finish(exit_code)
+    def finish(self) -> None:
+        super().finish()
         for agent in self._agents.values():
             with suppress(OSError):
-                agent.send(("finish", "", exit_code))
+                agent.send(("finish", "", self.exit_code))
                 # Open until this process ends: torchrun kills it once any other rank fails.
                 os.dup(agent.fileno())
 
@@ -203,7 +208,23 @@ class RemoteProcess:
         return None
 
 
-def serve_as_agent(launch: Launch, config: Config) -> int:
+@contextmanager
+def launched(config: Config) -> Iterator[Launchers]:
+    """Under torchrun or srun, every rank but the first serves that one, and exits with its code."""
+    rendezvous = Rendezvous.find()
+    if rendezvous and rendezvous.rank:
+        sys.exit(_serve_as_agent(rendezvous, config))
+    launchers = JoinedLaunchers(rendezvous, config) if rendezvous else Launchers()
+    try:
+        yield launchers
+    except BaseException as error:
+        launchers.exit_code = 2 if isinstance(error, UsageError) else 3
+        raise
+    finally:
+        launchers.finish()
+
+
+def _serve_as_agent(rendezvous: Rendezvous, config: Config) -> int:
     """Start and stop workers for rank 0, and return the run's exit code."""
     from torch.distributed import DistError
 
@@ -211,10 +232,10 @@ def serve_as_agent(launch: Launch, config: Config) -> int:
     processes: dict[str, Process] = {}
     with tempfile.TemporaryDirectory(prefix="certify-") as folder:
         try:
-            port, secret = launch.open_store(timeout).get("certify/controller").split()
-            address = launch.host, int(port)
+            port, secret = rendezvous.open_store(timeout).get("certify/controller").split()
+            address = rendezvous.host, int(port)
             controller = Client(address, authkey=secret)
-            controller.send((launch.rank, launch.describe(config.device)))
+            controller.send((rendezvous.rank, rendezvous.describe(config.device)))
             while True:
                 method, name, argument = controller.recv()
                 log = Path(folder, name)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from certify.protocol import Rank, Transfer
+from certify.protocol import Harness, Rank, Transfer
 from certify.report.schema import Refit
-from certify.running.side import Side
+from certify.running.ranks import Ranks
 from certify.running.sides import Sides
 
 Digest = tuple[str, tuple[int, ...], int]  # The dtype, shape and hash.
@@ -18,9 +18,9 @@ class Holdings:
     tensors: dict[str, dict[int, Digest]]
 
     @classmethod
-    def read(cls, side: Side) -> "Holdings":
+    def read(cls, side: Ranks[Harness]) -> "Holdings":
         tensors: dict[str, dict[int, Digest]] = defaultdict(dict)
-        for rank, digests in enumerate(side.call("weight_digests")):
+        for rank, digests in enumerate(side.call(Harness.weight_digests)):
             for name, digest in digests.items():
                 tensors[name][rank] = digest
         return cls(dict(tensors))
@@ -42,7 +42,7 @@ class Refitter:
     def __init__(self, sides: Sides) -> None:
         self.sides = sides
         self.trainer, self.generator = sides.use("training"), sides.use("generation")
-        self.shared = sides.colocated and all(self.generator.call("shares_model"))
+        self.shared = sides.colocated and all(self.generator.call(Harness.shares_model))
         self.trained = Holdings.read(self.trainer)
         self.served = self._read_generation()
 
@@ -72,5 +72,5 @@ class Refitter:
         for index, worker in enumerate(workers):
             bridge = Rank(index, len(workers), store=self.sides.launchers.store, group="bridge")
             role = "training" if index < len(senders) else "generation"
-            worker.send(role, "refit", transfers, bridge)
+            worker.send(role, Harness.refit, transfers, bridge)
         self.trainer.gather(workers)

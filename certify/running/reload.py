@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from certify.protocol import Harness
 from certify.report.schema import Refit
 from certify.running.jobs import Generated, Generator
 from certify.running.refit import Holdings, compare
@@ -24,7 +25,7 @@ class Reload:
             Generator(sides.capabilities["generation"].forcing),
         )
         with sides.display.stage("refitting"):
-            self.refusal = side.ask("reload")
+            self.refusal = side.ask(Harness.reload)
             if self.refusal:
                 return
             self._served = Holdings.read(side)
@@ -39,10 +40,10 @@ class Reload:
         if sides.together:
             self.generation()
         with sides.display.stage("refitting"):
-            self.refusal = self.refusal or trainer.ask("reload")
+            self.refusal = self.refusal or trainer.ask(Harness.reload)
             if self.refusal or self._served is None:
                 return None
             trained, sides.reloaded = Holdings.read(trainer), True
-        shared = sides.colocated and all(sides.use("generation").call("shares_model"))
+        shared = sides.colocated and all(sides.use("generation").call(Harness.shares_model))
         refit = compare(trained, self._served, 1, trained.moved_from(before), shared)
         return refit.model_copy(update={"trained": False})

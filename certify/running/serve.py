@@ -1,7 +1,7 @@
 """A worker process: hold named objects, and call their methods as the controller asks.
 
-A request is (name, method, arguments). It is answered by any number of ("progress", tokens), and
-then by ("result", value), ("refused", message) or ("crashed", message).
+A request is the arguments of `answer`. It gets any number of ("progress", tokens), and
+then ("result", value), ("refused", message) or ("crashed", message).
 """
 
 import faulthandler
@@ -23,11 +23,11 @@ from pathlib import Path
 from typing import Any
 
 from certify.core.errors import UsageError
-from certify.protocol import Setup
+from certify.protocol import Setup, SideFacts
 from certify.report.checkout import Checkout
 from certify.report.imports import loaded_modules, trace_imports
 from certify.report.provenance import editable_installs
-from certify.report.schema import Import
+from certify.report.schema import Import, Source
 
 # The least time between signs of life. Loading gives one for each of thousands of tensors.
 HEARTBEAT_SECONDS = 0.02
@@ -64,20 +64,26 @@ class Server:
         self._next_heartbeat = 0.0
         self._start = Path.cwd()  # The code under test may leave it.
 
-    def answer(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
-        if method == "open":
-            group, entry, *settings = arguments
-            if group == "certify.harnesses":
-                (self._setups[name],) = settings
-            self.targets[name] = find(group, entry)(*settings, self.progress)
-            return getattr(self.targets[name], "capabilities", None)
-        if method == "load_beside_training":
-            return self.targets[name].load(self.targets["training"])
-        if method == "editable_installs":
-            return editable_installs()
-        if method == "facts":
-            return replace(self.targets[name].facts(), imports=self._imports(name))
-        return getattr(self.targets[name], method)(*arguments)
+    def answer(self, target: str | None, method: str, args: Any, kwargs: Any) -> Any:
+        return getattr(self.targets[target] if target else self, method)(*args, **kwargs)
+
+    def open(self, name: str, group: str, entry: str, *settings: object) -> None:
+        self.targets[name] = find(group, entry)(*settings, self.progress)
+
+    def open_harness(self, setup: Setup) -> object:
+        """Return its capabilities, if it has any."""
+        self._setups[setup.role] = setup
+        self.open(setup.role, "certify.harnesses", setup.side.engine, setup)
+        return getattr(self.targets[setup.role], "capabilities", None)
+
+    def load_beside_training(self, name: str) -> None:
+        self.targets[name].load(self.targets["training"])
+
+    def editable_installs(self, name: str) -> dict[str, Source | None]:
+        return editable_installs()
+
+    def facts(self, name: str) -> SideFacts:
+        return replace(self.targets[name].facts(), imports=self._imports(name))
 
     @cached_property
     def _checkout(self) -> Checkout | None:
@@ -102,7 +108,7 @@ class Server:
         while True:
             request = self.connection.recv()
             try:
-                with _importing() if request[1] == "open" else nullcontext():
+                with _importing() if request[1].startswith("open") else nullcontext():
                     result = self.answer(*request)
                 self.connection.send(("result", result))
             except UsageError as error:

@@ -4,18 +4,27 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Role
 from certify.inputs.model import resolve_model
 from certify.precision.assignment import assign
-from certify.protocol import Capabilities, Model, Rank, Setup, SideFacts
+from certify.protocol import (
+    Capabilities,
+    Harness,
+    Model,
+    Rank,
+    ReferenceWorker,
+    Setup,
+    SideFacts,
+)
 from certify.running.display import Display
 from certify.running.launchers import Launchers
 from certify.running.process import Command
+from certify.running.ranks import Ranks
 from certify.running.seats import Seat
-from certify.running.side import Side
+from certify.running.serve import Server
 from certify.running.support import check_capabilities, check_config
 from certify.running.worker import Worker
 
@@ -35,11 +44,11 @@ class Sides:
         self.colocated = config.placement == "colocated"
         self.together = self.colocated or config.steps > 0 or config.suite == "full"
         self.capabilities: dict[Role, Capabilities] = {}
-        self.open: dict[str, Side] = {}
+        self.open: dict[str, Ranks[Harness]] = {}
         self.reloaded = False  # Both sides have other weights now, and so gets any new process.
         self._stopped: dict[str, list[list[SideFacts]]] = defaultdict(list)
         self._groups = itertools.count()
-        self._successors: dict[Role, tuple[Side, int]] = {}
+        self._successors: dict[Role, tuple[Ranks[Harness], int]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -52,13 +61,22 @@ class Sides:
         """Open the engines side by side, and refuse what they cannot do. Nothing is loaded."""
         self._resolve()
         if reference:
-            side = self._side("reference", [self._spawn(0, Command("reference"))])
-            side.send("open", "certify.models", "reference", self.config, self.model)
+            worker = self._spawn(0, Command("reference"))
+            self.reference: Ranks[ReferenceWorker] = self._side("reference", [worker])
+            worker.send(
+                None,
+                Server.open,
+                "reference",
+                "certify.models",
+                "reference",
+                self.config,
+                self.model,
+            )
         self._open(list(ROLES))
         if reference:
-            side.gather()
+            self.reference.gather()
 
-    def use(self, role: Role) -> Side:
+    def use(self, role: Role) -> Ranks[Harness]:
         """The side, loaded. If only one copy of the model fits, the other side is stopped."""
         other: Role = "training" if role == "generation" else "generation"
         if not self.together and other in self.open and self.open[other].loaded:
@@ -74,10 +92,13 @@ class Sides:
             if beside:
                 self.use("training")
             with self.display.stage(f"loading for {role}"):
-                side.call("load_beside_training" if beside else "load")
+                if beside:
+                    side.serve(Server.load_beside_training)
+                else:
+                    side.call(Harness.load)
             side.loaded = True
             if self.reloaded:
-                side.call("reload")
+                side.call(Harness.reload)
         return side
 
     def expect_restart(self, role: Role) -> None:
@@ -96,14 +117,14 @@ class Sides:
         sides = [self.open[name] for name in names if name in self.open]
         for side in sides:
             if side.loaded:
-                self._stopped[side.name].append(side.call("facts"))
+                self._stopped[side.name].append(side.serve(Server.facts))
         for side in sides:
             self.open.pop(side.name).close()
 
     def facts(self, role: Role) -> list[list[SideFacts]]:
         """Each rank's facts, for each time that the side was loaded."""
         side = self.open.get(role)
-        return self._stopped[role] + ([side.call("facts")] if side and side.loaded else [])
+        return self._stopped[role] + ([side.serve(Server.facts)] if side and side.loaded else [])
 
     def _resolve(self) -> None:
         check_config(self.config)
@@ -138,7 +159,7 @@ class Sides:
         for role in roles:
             self.open[role].gather(self.open[role].workers[1:])
 
-    def _add_rank(self, side: Side, role: Role, group: int) -> None:
+    def _add_rank(self, side: Ranks[Harness], role: Role, group: int) -> None:
         settings, index = self.config.side(role), len(side.workers)
         count = settings.layout.ranks
         host: Role = "training" if self.colocated else role
@@ -156,15 +177,15 @@ class Sides:
         side.workers.append(worker)
         rank = Rank(index, count, seat.slot, self.launchers.store, f"{self.prefix}{host}-{group}")
         setup = Setup(self.config, role, self.model, rank, self.timed)
-        worker.send(role, "open", "certify.harnesses", settings.engine, setup)
+        worker.send(None, Server.open_harness, setup)
 
     def _seats(self, role: Role) -> list[Seat]:
         hosts: list[Role] = ["training"] if self.colocated else ["training", "generation"]
         sizes = [self.config.side(host).layout.ranks for host in hosts]
         return self.launchers.seats(sizes, self.together)[hosts.index(role)]
 
-    def _side(self, name: str, workers: list[Worker]) -> Side:
-        self.open[name] = Side(name, workers, self.config.timeout, self.display.advance)
+    def _side(self, name: str, workers: list[Worker]) -> Ranks[Any]:
+        self.open[name] = Ranks(name, workers, self.config.timeout, self.display.advance)
         return self.open[name]
 
     def _spawn(self, launcher: int, command: Command) -> Worker:

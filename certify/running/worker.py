@@ -3,15 +3,16 @@
 import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, Protocol
+from typing import Any, Concatenate, ParamSpec, Protocol
 
 from certify.core.errors import Inconclusive, UsageError
 from certify.protocol import Progress
 from certify.report import LOGS_FOLDER
 
+P = ParamSpec("P")
 POLL_SECONDS = 0.5
 # In a dump of stacks: a thread that waits for other ranks, in its innermost frame or the next.
 IN_COLLECTIVE = re.compile(r'first\):\n(.+\n)? +File ".*(distributed|communication)\w*\.py"')
@@ -29,9 +30,17 @@ class Worker:
     def __init__(self, name: str, connection: Connection, process: Handle) -> None:
         self.name, self.connection, self.process = name, connection, process
 
-    def send(self, target: str, method: str, *arguments: Any) -> None:
+    def send(
+        self,
+        target: str | None,
+        method: Callable[Concatenate[Any, P], object],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        """Call that method of one of the worker's objects, or with None, of its `Server`."""
         try:
-            self.connection.send((target, method, arguments))
+            self.connection.send((target, method.__name__, args, kwargs))
         except OSError:
             raise self.death() from None
 

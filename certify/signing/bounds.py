@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from certify.core.errors import UsageError
-from certify.report.bench import Work
+from certify.core.schema import Work
 from certify.report.schema import Report
 
 

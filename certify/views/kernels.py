@@ -1,13 +1,13 @@
 """The page of `certify kernels`."""
 
-from certify.commands.kernels import Gate, Operator
+from certify.commands.kernels import KernelGate, Operator
 from certify.views import words
 from certify.views.page import Page, Row, section
 
 COLUMNS = "operator", "shape", "rows", "largest call", "error", "PyTorch's", "time / PyTorch's", ""
 
 
-def kernels_page(gate: Gate) -> Page:
+def kernels_page(gate: KernelGate) -> Page:
     summary: list[Row] = [
         ("model", gate.model),
         ("precision", gate.dtype),

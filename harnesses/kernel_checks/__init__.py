@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from certify.protocol import Progress, Setup, UsageError
+from certify.protocol import KernelWorker, Progress, Setup, UsageError
 from harnesses.common import platform
 from harnesses.common.replacements import load_kernels
 from harnesses.kernel_checks import large, measures, rows, sequences
@@ -154,3 +154,6 @@ class KernelChecks:
             yield from sequences.state_trials(call, kernels, whole)
         else:
             yield from rows.row_trials(call, kernels, whole, counts)
+
+
+_: type[KernelWorker] = KernelChecks  # mypy holds it to what `certify` calls.

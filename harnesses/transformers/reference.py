@@ -21,6 +21,7 @@ from certify.protocol import (
     OperatorErrors,
     Progress,
     Prompt,
+    ReferenceWorker,
     Shown,
     UsageError,
 )
@@ -196,3 +197,6 @@ def _load_tokenizer(model: Model) -> Any:
         return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise UsageError(f"The tokenizer of {model.name} does not load: {error}") from None
+
+
+_: type[ReferenceWorker] = Reference  # mypy holds it to what `certify` calls.

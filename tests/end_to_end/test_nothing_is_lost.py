@@ -10,6 +10,7 @@ import pytest
 
 from certify.running.launchers import Launchers
 from certify.running.process import Command
+from certify.running.serve import Server
 from certify.running.worker import gather
 from harnesses.kernels.cpu import library
 from tests.end_to_end.command import COMMAND, certify, environment
@@ -56,6 +57,6 @@ def test_a_run_onto_a_full_disk_gives_its_verdict(tmp_path):
 def test_a_worker_outlives_its_log(tmp_path):
     Path(tmp_path, "generation.log").symlink_to("/dev/full")
     worker = Launchers().start(0, Command("generation", environment=environment()), tmp_path)
-    worker.send("generation", "open", "", "builtins:print", "chatter " * 100_000)
+    worker.send(None, Server.open, "generation", "", "builtins:print", "chatter " * 100_000)
     assert gather([worker], 60, lambda tokens: None) == [None]
     worker.close()

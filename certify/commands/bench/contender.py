@@ -6,10 +6,11 @@ from pathlib import Path
 from certify.config.tree import merge
 from certify.core.errors import UsageError
 from certify.core.schema import Config, Role, Stack
-from certify.protocol import Job, Lap, Work
+from certify.protocol import Harness, Job, Lap, Work
 from certify.report.bench import TimedSide
 from certify.running.display import Display
 from certify.running.launchers import Launchers
+from certify.running.serve import Server
 from certify.running.sides import Sides
 
 
@@ -58,13 +59,13 @@ class Contender(Sides):
     def warm_up(self, jobs: list[Job]) -> None:
         """Load, and run each job once: that compiles kernels, captures graphs and fills pools."""
         with self.display.stage(f"warming up {self.name}"):
-            self.open[self.role].call("load")
+            self.open[self.role].call(Harness.load)
             for job in jobs:
-                self.open[self.role].call("time", job)
+                self.open[self.role].call(Harness.time, job)
 
     def time(self, job: Job) -> None:
         """The slowest rank sets the pace."""
-        ranks = self.open[self.role].call("time", job)
+        ranks = self.open[self.role].call(Harness.time, job)
         slowest = {
             work: max((laps[work] for laps in ranks), key=lambda lap: lap.seconds)
             for work in ranks[0]
@@ -72,7 +73,7 @@ class Contender(Sides):
         self.laps.setdefault(len(job.requests), []).append(slowest)
 
     def finish(self) -> TimedSide:
-        ranks = self.open[self.role].call("facts")
+        ranks = self.open[self.role].serve(Server.facts)
         facts, calls = ranks[0], sum((Counter(it.kernel_calls) for it in ranks), Counter[str]())
         self.stop(self.role)
         return TimedSide(

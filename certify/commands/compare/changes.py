@@ -51,7 +51,7 @@ class Change(Record):
         return self.group in CAUSES and self.key.partition(".")[0] not in HARMLESS
 
 
-class Timing(Record):
+class StageTime(Record):
     stage: str
     before: float
     after: float
@@ -74,9 +74,9 @@ def changes(before: Report, after: Report) -> list[Change]:
     ]
 
 
-def timings(before: Report, after: Report) -> list[Timing]:
+def timings(before: Report, after: Report) -> list[StageTime]:
     return [
-        Timing(stage=stage, before=before.timings[stage], after=seconds)
+        StageTime(stage=stage, before=before.timings[stage], after=seconds)
         for stage, seconds in after.timings.items()
         if stage in before.timings
     ]

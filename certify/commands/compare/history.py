@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
-from certify.commands.compare.changes import Change, TaxChange, Timing, changes, taxes, timings
+from certify.commands.compare.changes import Change, StageTime, TaxChange, changes, taxes, timings
 from certify.commands.compare.comparable import (
     dropped_scenarios,
     not_retried,
@@ -69,7 +69,7 @@ class Pairing(Record):
     dropped: list[str]  # Scenarios that only the earlier run has.
     tokens: Moved | None
     changes: list[Change]
-    speed: list[Timing]
+    speed: list[StageTime]
     tax: list[TaxChange]
 
     @property

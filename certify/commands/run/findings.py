@@ -35,7 +35,7 @@ from certify.report.schema import (
     SideRecord,
     Source,
 )
-from certify.running.jobs import Trial
+from certify.running.jobs import Exchange
 from certify.scenarios.suites import SUITE_VERSION
 
 
@@ -81,10 +81,10 @@ class Findings:
     def add_digest(self, name: str, value: object) -> None:
         self.digests[name] = hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
-    def add_trial(self, trial: Trial, step: int) -> None:
-        self.pairs += trial.pairs(len(self.scenarios), step)
-        self.scenarios.append(trial.describe() | {"step": step})
-        compared, flipped = trial.routing_flips()
+    def add_exchange(self, exchange: Exchange, step: int) -> None:
+        self.pairs += exchange.pairs(len(self.scenarios), step)
+        self.scenarios.append(exchange.describe() | {"step": step})
+        compared, flipped = exchange.routing_flips()
         if compared:
             so_far = (self.routing.compared, self.routing.flipped) if self.routing else (0, 0)
             self.routing = RoutingFlips(

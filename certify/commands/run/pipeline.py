@@ -16,14 +16,16 @@ from certify.core.schema import ROLES, Role
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
 from certify.inputs.sampling import check_sampling
+from certify.protocol import Harness, ReferenceWorker
 from certify.report.divergence import Divergence
 from certify.report.provenance import input_digests
 from certify.report.schema import Refit
 from certify.running import rollouts
 from certify.running.baseline import Yardstick, tokenise
-from certify.running.jobs import Generated, Generator, Trial, run_control, run_scenario
+from certify.running.jobs import Exchange, Generated, Generator, run_control, run_scenario
 from certify.running.refit import Refitter
 from certify.running.reload import Reload
+from certify.running.serve import Server
 from certify.running.sides import Sides
 from certify.scenarios.scenario import Plan, Scenario, Workload
 from certify.scenarios.suites import SUITES
@@ -39,7 +41,7 @@ class Pipeline:
         self.sides, self.findings, self.folder = sides, findings, folder
         self.config, self.display = sides.config, sides.display
         self.step = 0
-        self.trials: list[Trial] = []  # Those of the current weights.
+        self.exchanges: list[Exchange] = []  # Those of the current weights.
         self.explained = not self.config.explain or self.config.tolerance is not None
 
     def run(self) -> None:
@@ -48,9 +50,9 @@ class Pipeline:
         plan = SUITES[self.config.suite](workload)
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
-        reference = self.sides.open["reference"]
+        reference = self.sides.reference
         # On a GPU, an engine sizes its cache by the free memory, so the reference must be done.
-        overlap = self.config.accuracy and reference.ask("on_cpu")
+        overlap = self.config.accuracy and reference.ask(ReferenceWorker.on_cpu)
         yardstick = Yardstick(reference, self.config, workload) if self.config.accuracy else None
         if not overlap:
             self._finish_reference(yardstick)
@@ -97,8 +99,8 @@ class Pipeline:
         findings.digests["weights"] = weights_digest(sides.model)
         findings.digests["tokenizer"] = tokenizer_digest(sides.model)
         for role in ROLES:
-            findings.editable_installs |= sides.open[role].ask("editable_installs")
-        reference = sides.open["reference"]
+            findings.editable_installs |= sides.open[role].serve(Server.editable_installs)[0]
+        reference = sides.reference
         workload = tokenise(reference, config, prompts, sides.capabilities)
         sizes = (sides.model.config.get(key, 1) for key in ("num_hidden_layers", "hidden_size"))
         workload = replace(workload, activations=math.prod(sizes))
@@ -106,7 +108,7 @@ class Pipeline:
             raise UsageError(
                 f"router_replay=true, but {config.model.name} has no experts. Unset it."
             )
-        findings.substitutions += reference.ask("substitutions")
+        findings.substitutions += reference.ask(ReferenceWorker.substitutions)
         findings.add_digest("prompts", workload.prompts)
         self.generator = Generator(sides.capabilities["generation"].forcing)
         return workload
@@ -158,8 +160,8 @@ class Pipeline:
                 if each.scenario.fresh_process:
                     sides.stop("training")
                 job = each.scoring_job(self.config.router_replay)
-                scored = run_scenario(sides.use("training"), "score", job, each.scenario)
-                self._add(Trial(each.scenario, each.job, each.outcome, job, scored, each.unmet))
+                scored = run_scenario(sides.use("training"), Harness.score, job, each.scenario)
+                self._add(Exchange(each.scenario, each.job, each.outcome, job, scored, each.unmet))
 
     def _turn(
         self, role: Role, stage: str, scenarios: Sequence[Scenario]
@@ -170,14 +172,14 @@ class Pipeline:
         tokens = sum(it.new_tokens for scenario in scenarios for it in scenario.requests)
         return self.display.stage(stage, tokens)
 
-    def _add(self, trial: Trial) -> None:
-        self.trials.append(trial)
-        self.findings.add_trial(trial, self.step)
+    def _add(self, exchange: Exchange) -> None:
+        self.exchanges.append(exchange)
+        self.findings.add_exchange(exchange, self.step)
 
     def _check(self, yardstick: Yardstick | None) -> None:
         scorer = self.sides.use("training")
         smallest = min(
-            self.trials, key=lambda it: sum(len(r.sequence) for r in it.scoring_job.requests)
+            self.exchanges, key=lambda it: sum(len(r.sequence) for r in it.scoring_job.requests)
         )
         with self.display.stage("planting the control", smallest.scoring_job.tokens):
             self.findings.control = run_control(scorer, smallest)
@@ -191,12 +193,12 @@ class Pipeline:
         while self.step < steps:
             self.display.prefix = f"step {self.step + 1} of {steps}: "
             self._try([rollouts.rollouts(workload, self.config.grpo, self.step)])
-            sampled = self.trials[-1]
+            sampled = self.exchanges[-1]
             if plan.before_update:
                 self._try(plan.before_update)
             self._take_stock()  # Localising needs the weights that failed.
             self._update(sampled)
-            self.step, self.trials = self.step + 1, []
+            self.step, self.exchanges = self.step + 1, []
             self.generator.sampled.clear()
             with self.display.stage("refitting"):
                 self._add_refit(refitter.refit(self.step))
@@ -207,18 +209,20 @@ class Pipeline:
             self._try(plan.before_update)
         self._take_stock()  # Localising needs the weights that failed.
         if refit := reload.finish():
-            self.step, self.trials = 1, []
+            self.step, self.exchanges = 1, []
             self._add_refit(refit)
             self._score(reload.generated)
         else:
             self.findings.not_covered["refit"] = str(reload.refusal)
 
-    def _update(self, sampled: Trial) -> None:
+    def _update(self, sampled: Exchange) -> None:
         """The update's own forward pass must agree with generation, as rescoring did."""
         job, old = replace(sampled.scoring_job, schedule=rollouts.UPDATE), sampled.generated
         advantages = rollouts.advantages(old.completions, self.config.grpo.group_size)
         with self.display.stage("updating", job.tokens):
-            trained = self.sides.use("training").run("update", job, advantages, old.completions)
+            trained = self.sides.use("training").run(
+                Harness.update, job, advantages, old.completions
+            )
         scenario = replace(
             sampled.scenario, name="training-step", expectations=rollouts.UPDATE_EXPECTATIONS
         )
@@ -253,7 +257,7 @@ class Pipeline:
         self.explained = True
         try:
             with self.display.stage("localising"):
-                self.findings.divergence = localise(self.sides, self.trials, self.folder)
+                self.findings.divergence = localise(self.sides, self.exchanges, self.folder)
         except Exception as error:
             # The bits are known to differ, whatever became of the explanation.
             self.findings.not_covered["explain"] = f"it ended the run at step {self.step}: {error}"

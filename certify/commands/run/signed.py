@@ -1,6 +1,5 @@
 """Run a config to a signed folder, however the run ends."""
 
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,14 +8,14 @@ from rich.console import Console
 
 from certify.commands.run.findings import Findings
 from certify.commands.run.pipeline import Pipeline
-from certify.core.errors import Inconclusive, UsageError
+from certify.core.errors import Inconclusive
 from certify.core.schema import Config
 from certify.report import LOGS_FOLDER
 from certify.report.evidence import Evidence
 from certify.report.folder import default_folder, staging_folder
 from certify.report.schema import EXIT_CODES, Report
 from certify.running.display import Display
-from certify.running.launchers import JoinedLaunchers, Launch, Launchers, serve_as_agent
+from certify.running.launchers import launched
 from certify.running.sides import Sides
 from certify.running.signals import Interrupted, Interruptions, interruptible
 from certify.signing.keys import signing_key
@@ -33,30 +32,18 @@ def run_config(
     """Return the report and its folder. Bad input raises `UsageError`, and leaves no folder.
 
     A run that cannot be saved raises `Unsaved`, which holds its report.
-    `notes` join the report's substitutions. Under torchrun or srun, every rank but the first
-    serves that one, and then exits with the run's code.
+    `notes` join the report's substitutions.
     """
-    launch = Launch.find()
-    with interruptible() as interruptions:
-        if launch and launch.rank:
-            sys.exit(serve_as_agent(launch, config))
-        launchers = JoinedLaunchers(launch, config) if launch else Launchers()
-        exit_code = 3
-        try:
-            key = signing_key(key_file)
-            target = out or default_folder(config.model.name)
-            with staging_folder(target) as staging:
-                findings = Findings(config, substitutions=list(notes))
-                sides = Sides(config, staging / LOGS_FOLDER, Display(console), launchers)
-                report, evidence = _run(Pipeline(sides, findings, staging), interruptions)
-                folder = save(report, evidence, key, staging, target)
-            exit_code = EXIT_CODES[report.verdict]
-            return report, folder
-        except UsageError:
-            exit_code = 2
-            raise
-        finally:
-            launchers.finish(exit_code)
+    with interruptible() as interruptions, launched(config) as launchers:
+        key = signing_key(key_file)
+        target = out or default_folder(config.model.name)
+        with staging_folder(target) as staging:
+            findings = Findings(config, substitutions=list(notes))
+            sides = Sides(config, staging / LOGS_FOLDER, Display(console), launchers)
+            report, evidence = _run(Pipeline(sides, findings, staging), interruptions)
+            folder = save(report, evidence, key, staging, target)
+        launchers.exit_code = EXIT_CODES[report.verdict]
+        return report, folder
 
 
 def _run(pipeline: Pipeline, interruptions: Interruptions) -> tuple[Report, Evidence]:

@@ -10,7 +10,7 @@ from certify.core.schema import Role
 from certify.core.wording import spelt, suggestion
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.inheritance import REPLACE
-from certify.frameworks.nemo_rl.recipe import ABSENT, SECRET, Section
+from certify.frameworks.nemo_rl.recipe import ABSENT, SECRET, KeyReader
 
 # What stands in for a setting that a run does not take from the recipe.
 SIZED = "the suite sizes lengths and memory, in place of"
@@ -53,7 +53,7 @@ class Draft:
             for name, setting in settings.items():
                 self.put(f"{role}.options.{name}", setting)
 
-    def environment(self, role: Role, variables: Section) -> dict[str, str]:
+    def environment(self, role: Role, variables: KeyReader) -> dict[str, str]:
         if secrets := [name for name in variables.keys if SECRET.search(name)]:
             self.notes.append(
                 f"{role} takes {', '.join(secrets)} from the shell, to keep it secret"
@@ -81,7 +81,7 @@ class Draft:
         if setting.value:
             self.unsupported(setting, what, 0 if type(setting.value) is int else False)
 
-    def switch(self, section: Section, default: bool = False) -> Setting:
+    def switch(self, section: KeyReader, default: bool = False) -> Setting:
         """A section's `enabled`. Its other keys only tune what that switches on."""
         enabled = section.flag("enabled", default)
         for name, setting in section.unread().items():
@@ -90,13 +90,13 @@ class Draft:
                 self.add("unsupported", setting, "The switch is called enabled.", fix)
         return enabled
 
-    def inactive(self, section: Section, why: str) -> None:
+    def inactive(self, section: KeyReader, why: str) -> None:
         """A back end that is not in use."""
         for name, setting in section.unread().items():
             if section.recipe.is_own(section.keys[name]) and setting.value is not None:
                 self.ignored(setting, why, "Remove it, or change the back end.", sources.BACK_ENDS)
 
-    def finish(self, section: Section) -> None:
+    def finish(self, section: KeyReader) -> None:
         """Any key that is left may change a logprob."""
         for name, setting in section.unread().items():
             if name == REPLACE:

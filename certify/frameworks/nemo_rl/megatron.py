@@ -9,7 +9,7 @@ from certify.core.schema import Role
 from certify.core.wording import shown
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.draft import BATCHED, SIZED, Draft, is_off
-from certify.frameworks.nemo_rl.recipe import Section
+from certify.frameworks.nemo_rl.recipe import KeyReader
 
 LAYOUT = {
     "tensor_model_parallel_size": "tp",
@@ -136,7 +136,7 @@ MODEL_SIDE = (
 )
 
 
-def megatron_training(draft: Draft, section: Section) -> None:
+def megatron_training(draft: Draft, section: KeyReader) -> None:
     draft.put("training.engine", replace(section.take("enabled"), value="megatron"))
     _force(section, section, ZERO_MODEL)
     if (zero := section.flag("zero_train_gen_mismatch")).value:
@@ -164,10 +164,12 @@ def megatron_training(draft: Draft, section: Section) -> None:
     draft.finish(section)
 
 
-def megatron_generation(draft: Draft, own: Section, training: Section, colocated: Setting) -> None:
+def megatron_generation(
+    draft: Draft, own: KeyReader, training: KeyReader, colocated: Setting
+) -> None:
     _force(own, training, ZERO_ENGINE)
     forced = {name: it for name, it in training.forced.items() if name not in own.keys}
-    merged = Section(own.recipe, own.home, training.keys | own.keys, forced)
+    merged = KeyReader(own.recipe, own.home, training.keys | own.keys, forced)
     # Generation's context parallelism is always 1.
     shared = colocated.value and training.take("context_parallel_size", 1).value == 1
     shared = shared and all(
@@ -186,13 +188,13 @@ def megatron_generation(draft: Draft, own: Section, training: Section, colocated
     draft.finish(own)
 
 
-def _force(section: Section, training: Section, values: dict[str, object]) -> None:
+def _force(section: KeyReader, training: KeyReader, values: dict[str, object]) -> None:
     if (zero := training.flag("zero_train_gen_mismatch")).value:
         place = f"{zero.place}, by zero_train_gen_mismatch"
         section.forced = {name: Setting(value, zero.key, place) for name, value in values.items()}
 
 
-def _own_key(draft: Draft, name: str, own: Section, training: Section, hosted: bool) -> None:
+def _own_key(draft: Draft, name: str, own: KeyReader, training: KeyReader, hosted: bool) -> None:
     """A model's key that generation sets too. If it is `hosted`, training's value applies."""
     setting, theirs = own.written(name), training.written(name).value
     ours = setting.value
@@ -212,7 +214,7 @@ def _own_key(draft: Draft, name: str, own: Section, training: Section, hosted: b
         draft.ignored(setting, why, "Repeat those keys here.", sources.GENERATION)
 
 
-def _model(draft: Draft, role: Role, section: Section, host: Section | None = None) -> None:
+def _model(draft: Draft, role: Role, section: KeyReader, host: KeyReader | None = None) -> None:
     """`host` owns the processes, where that is not `section`."""
     invariant = section.flag("batch_invariant_mode")
     draft.put(f"{role}.stack", replace(invariant, value="native" if invariant.value else "stock"))
@@ -232,7 +234,7 @@ def _model(draft: Draft, role: Role, section: Section, host: Section | None = No
     _precision(draft, role, section)
 
 
-def _precision(draft: Draft, role: Role, section: Section) -> None:
+def _precision(draft: Draft, role: Role, section: KeyReader) -> None:
     fp8 = section.inner("fp8_cfg")
     enabled, file = draft.switch(fp8), section.take("te_precision_config_file")
     draft.require_off(enabled, "FP8 for the whole model, only a te_precision_config_file")
@@ -259,7 +261,7 @@ def _rooted(name: object, recipe: Path) -> str:
     return str(name)
 
 
-def _engine(draft: Draft, section: Section) -> None:
+def _engine(draft: Draft, section: KeyReader) -> None:
     options, graphs = section.given(ENGINE), section.given(GRAPHS)
     eager = section.take("cuda_graph_impl").value == "none"
     draft.options("generation", options if eager else options | graphs)

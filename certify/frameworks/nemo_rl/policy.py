@@ -8,7 +8,7 @@ from certify.core.schema import ROLES, Sampling
 from certify.core.wording import suggestion
 from certify.frameworks.nemo_rl.draft import BATCHED, SIZED, Draft
 from certify.frameworks.nemo_rl.megatron import megatron_generation, megatron_training
-from certify.frameworks.nemo_rl.recipe import Recipe, Section
+from certify.frameworks.nemo_rl.recipe import KeyReader, Recipe
 from certify.frameworks.nemo_rl.vllm import vllm_generation
 
 BATCHING = ("logprob_batch_size", "logprob_chunk_size", "make_sequence_length_divisible_by")
@@ -76,7 +76,7 @@ def read_policy(draft: Draft, recipe: Recipe) -> None:
     draft.finish(policy)
 
 
-def _model_changes(draft: Draft, policy: Section) -> None:
+def _model_changes(draft: Draft, policy: KeyReader) -> None:
     tokenizer = policy.inner("tokenizer")
     changes = tokenizer.given(["name", "chat_template", "chat_template_kwargs"])
     changes = {k: v for k, v in changes.items() if v.value != draft.settings["model.name"].value}
@@ -88,7 +88,7 @@ def _model_changes(draft: Draft, policy: Section) -> None:
     draft.require_off(draft.switch(policy.inner("draft")), "speculative decoding")
 
 
-def _batching(draft: Draft, policy: Section) -> None:
+def _batching(draft: Draft, policy: KeyReader) -> None:
     settings = policy.given(BATCHING)
     for name in "sequence_packing", "dynamic_batching":
         settings[name] = draft.switch(policy.inner(name))
@@ -97,7 +97,7 @@ def _batching(draft: Draft, policy: Section) -> None:
     draft.stand_in(SIZED, policy.given(["max_total_sequence_length"]))
 
 
-def _dtensor_training(draft: Draft, section: Section) -> None:
+def _dtensor_training(draft: Draft, section: KeyReader) -> None:
     enabled = section.take("enabled")
     draft.put("training.engine", replace(enabled, value="transformers"))
     draft.put("training.stack", Setting("stock", "training.stack"))
@@ -117,7 +117,7 @@ def _dtensor_training(draft: Draft, section: Section) -> None:
     draft.finish(section)
 
 
-def _generation(draft: Draft, section: Section, megatron: Section) -> None:
+def _generation(draft: Draft, section: KeyReader, megatron: KeyReader) -> None:
     backend = section.take("backend")
     if not isinstance(backend.value, str):
         raise UsageError(
@@ -152,7 +152,7 @@ def _generation(draft: Draft, section: Section, megatron: Section) -> None:
     draft.finish(section)
 
 
-def _sampling(draft: Draft, section: Section) -> None:
+def _sampling(draft: Draft, section: KeyReader) -> None:
     for name, setting in section.given(["temperature", "top_p", "top_k"]).items():
         if not (name == "top_k" and setting.value in (0, -1)):  # vLLM's ways to say none.
             draft.put(f"sampling.{name}", setting)

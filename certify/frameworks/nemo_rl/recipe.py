@@ -52,7 +52,7 @@ class Recipe:
         self.tree = merge(self.tree, change)
         self.places |= places
 
-    def section(self, dotted: str) -> "Section":
+    def section(self, dotted: str) -> "KeyReader":
         home = tuple(dotted.split("."))
         if len(home) > 1:
             self.section(".".join(home[:-1]))
@@ -65,7 +65,7 @@ class Recipe:
                 f"{self.place(home)}: {dotted}={shown(values)}, but {dotted} is a section. "
                 "Set its keys."
             )
-        return Section(self, dotted, {name: (*home, name) for name in values or {}})
+        return KeyReader(self, dotted, {name: (*home, name) for name in values or {}})
 
     def value(self, key: Key) -> Any:
         value = find(self.tree, key)
@@ -90,7 +90,7 @@ class Recipe:
 
 
 @dataclass
-class Section:
+class KeyReader:
     recipe: Recipe
     home: str  # Where to override its keys.
     keys: dict[str, Key]  # Where each one is written.
@@ -122,11 +122,11 @@ class Section:
     def given(self, names: Iterable[str]) -> dict[str, Setting]:
         return {name: it for name in names if (it := self.take(name)).value is not None}
 
-    def inner(self, name: str) -> "Section":
+    def inner(self, name: str) -> "KeyReader":
         self.read.add(name)
         written = ".".join(self.keys[name]) if name in self.keys else f"{self.home}.{name}"
         keys = self.recipe.section(written).keys if name in self.keys else {}
-        return Section(self.recipe, f"{self.home}.{name}", keys)
+        return KeyReader(self.recipe, f"{self.home}.{name}", keys)
 
     def skip(self, patterns: Iterable[str]) -> None:
         """These have no bearing on a logprob, and are not even resolved."""

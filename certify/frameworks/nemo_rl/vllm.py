@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from certify.core.resolved import Setting
 from certify.frameworks.nemo_rl.draft import SIZED, Draft
-from certify.frameworks.nemo_rl.recipe import Section
+from certify.frameworks.nemo_rl.recipe import KeyReader
 
 LAYOUT = {
     "tensor_parallel_size": "tp",
@@ -30,7 +30,7 @@ INERT = (
 )
 
 
-def vllm_generation(draft: Draft, section: Section, arguments: Section) -> None:
+def vllm_generation(draft: Draft, section: KeyReader, arguments: KeyReader) -> None:
     variables = section.inner("env_vars")
     switch = variables.take("VLLM_BATCH_INVARIANT", "0")
     stack = "stock" if str(switch.value) == "0" else "native"

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from certify.core.errors import UsageError
-from certify.running.launchers import Launch
+from certify.running.launchers import Rendezvous
 from certify.running.seats import Host, seat_ranks
 
 
@@ -75,7 +75,7 @@ def test_a_name_on_loopback_is_refused_only_for_several_nodes(monkeypatch, varia
     given = dict(zip(variables, "020", strict=True), MASTER_ADDR="localhost", MASTER_PORT="29500")
     for name, value in (given | {nodes: "1"}).items():
         monkeypatch.setenv(name, value)
-    assert Launch.find().host == "localhost"
+    assert Rendezvous.find().host == "localhost"
     monkeypatch.setenv(nodes, "2")
     with pytest.raises(UsageError, match="Set MASTER_ADDR to the first node's IP address"):
-        Launch.find()
+        Rendezvous.find()

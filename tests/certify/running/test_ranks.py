@@ -5,10 +5,19 @@ import pytest
 
 from certify.comparison.bits import Comparison
 from certify.core.errors import Inconclusive
-from certify.protocol import Activity, Completion, Job, Outcome, Request, Sampling, Schedule
+from certify.protocol import (
+    Activity,
+    Completion,
+    Harness,
+    Job,
+    Outcome,
+    Request,
+    Sampling,
+    Schedule,
+)
 from certify.report.evidence import Evidence
-from certify.running.jobs import Trial
-from certify.running.side import Side
+from certify.running.jobs import Exchange
+from certify.running.ranks import Ranks
 
 JOB = Job([Request(0, (1,), 1, (2,))], Sampling(), Schedule(1))
 
@@ -21,13 +30,13 @@ def merged(*logprobs):
         completion = Completion(np.array([2]), values, values, np.array([0]))
         return Outcome([None if value is None else completion], Activity())
 
-    side = Side("training", [], 1, print)
+    side = Ranks("training", [], 1, print)
     side.call = lambda *arguments: [outcome(value) for value in logprobs]
-    return side.run("score", JOB)
+    return side.run(Harness.score, JOB)
 
 
 def count(generated, scored):
-    pairs = Trial(None, JOB, generated, JOB, scored, []).pairs(0, 0)
+    pairs = Exchange(None, JOB, generated, JOB, scored, []).pairs(0, 0)
     return Comparison(Evidence.from_pairs(pairs)).tokens()
 
 

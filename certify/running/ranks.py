@@ -1,15 +1,19 @@
 """The ranks of one side, called as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, Generic, TypeVar
 
 import numpy as np
 
 from certify.core.errors import Inconclusive
 from certify.protocol import Completion, Job, Outcome, Progress, Request
-from certify.running.worker import Worker, gather
+from certify.running.serve import Server
+from certify.running.worker import P, Worker, gather
 
+T = TypeVar("T")
+R = TypeVar("R")
+Method = Callable[Concatenate[T, P], R]
 DTYPES = {"tokens": np.int64, "logprobs": np.float32, "processed": np.float32, "digests": np.int64}
 
 
@@ -21,31 +25,48 @@ class Merged(Outcome):
 
 
 @dataclass
-class Side:
+class Ranks(Generic[T]):
+    """Each worker holds a `T`. Calls take its unbound methods, so that mypy checks them."""
+
     name: str  # A role, or "reference".
     workers: list[Worker]
     timeout: float
     progress: Progress
     loaded: bool = False
 
-    def send(self, method: str, *arguments: Any) -> None:
+    def start(
+        self, method: Method[T, P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], list[R]]:
+        """Return a function that waits for each rank's result. Results come in the calls' order."""
         for worker in self.workers:
-            worker.send(self.name, method, *arguments)
+            worker.send(self.name, method, *args, **kwargs)
+        return self.gather
 
     def gather(self, workers: Sequence[Worker] | None = None) -> list[Any]:
         return gather(self.workers if workers is None else workers, self.timeout, self.progress)
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        """Return each rank's result."""
-        self.send(method, *arguments)
+    def call(self, method: Method[T, P, R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return self.start(method, *args, **kwargs)()
+
+    def ask(self, method: Method[T, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.call(method, *args, **kwargs)[0]
+
+    def serve(self, method: Callable[[Server, str], R]) -> list[R]:
+        """Ask each rank's process about the object, and not the object itself."""
+        for worker in self.workers:
+            worker.send(None, method, self.name)
         return self.gather()
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        return self.call(method, *arguments)[0]
-
-    def run(self, method: str, job: Job, *arguments: Any) -> Merged:
+    def run(
+        self,
+        method: Callable[Concatenate[T, Job, P], Outcome],
+        job: Job,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Merged:
         """Run a job, and check that what comes back is what was asked for."""
-        outcomes: list[Outcome] = self.call(method, job, *arguments)
+        outcomes = self.call(method, job, *args, **kwargs)
         for outcome in outcomes:
             if (count := len(outcome.completions)) != len(job.requests):
                 raise Inconclusive(f"{self.name} answered {count} of {len(job.requests)} requests")
