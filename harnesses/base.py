@@ -4,7 +4,7 @@ import socket
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,14 @@ from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
 
 ROUTERS = (".gate.weight", ".gate.e_score_correction_bias", "router.layer.weight")
+
+
+class Coordinates(NamedTuple):
+    """A rank's index along each kind of parallelism."""
+
+    tp: int = 0
+    pp: int = 0
+    dp: int = 0
 
 
 class TorchHarness(Harness):
@@ -73,6 +81,11 @@ class TorchHarness(Harness):
     @abstractmethod
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         """Copy this rank's part of the whole tensor into place, without communicating."""
+
+    def coordinates(self) -> Coordinates:
+        """Once loaded. An engine with several ranks reads them from its own process groups."""
+        assert self.setup.rank.count == 1
+        return Coordinates()
 
     def weights_changed(self) -> None:
         """Drop whatever the old weights computed, such as the prefix cache."""

@@ -34,7 +34,7 @@ class Timing(Record):
     pytorch_seconds: float
 
 
-class Operator(Record):
+class OperatorVerdict(Record):
     operator: str
     shape: str
     sides: list[Role]
@@ -55,7 +55,7 @@ class KernelGate(Record):
     dtype: str
     device: str
     device_name: str
-    operators: list[Operator]
+    operators: list[OperatorVerdict]
     not_covered: list[str]
 
 
@@ -138,9 +138,11 @@ def _distinct_sides(config: Config) -> dict[Role, list[Role]]:
     return {role: [role] for role in roles}
 
 
-def _judge(result: dict[str, Any], sides: list[Role]) -> Operator:
+def _judge(result: dict[str, Any], sides: list[Role]) -> OperatorVerdict:
     if "raised" in result:
-        return Operator(problems=[f"it raised {result.pop('raised'):.300}"], sides=sides, **result)
+        return OperatorVerdict(
+            problems=[f"it raised {result.pop('raised'):.300}"], sides=sides, **result
+        )
     counts, checks = result.pop("counts"), result.pop("checks")
     problems = _complaints(checks, counts, COMPLAINTS)
     if (error := result["error"]) is None:
@@ -148,7 +150,7 @@ def _judge(result: dict[str, Any], sides: list[Role]) -> Operator:
     elif error > result["limit"]:
         problems.append(f"its error of {error:.3g} is above the limit of {result['limit']:.3g}")
     passes = {check: not values for check, values in checks.items()}
-    return Operator(
+    return OperatorVerdict(
         sides=sides, problems=problems, rows=ranges(set(counts)), checks=passes, **result
     )
 

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from certify.config.yamltree import Key, scalar
 from certify.core.errors import UsageError
-from certify.core.schema import Config, Layout, Section
+from certify.core.schema import Config, ConfigSection, Layout
 from certify.core.wording import shown, suggestion
 
 _CONTEXT_PARALLELISM = {"cp", "context_parallel", "context_parallel_size", "context_parallelism"}
@@ -37,28 +37,28 @@ def validate(tree: dict[str, Any], places: Mapping[Key, str]) -> Config:
     raise UsageError(f"{places[written]}: {_describe(problem, key)}")
 
 
-def _subsections(section: type[Section]) -> dict[str, type[Section]]:
+def _subsections(section: type[ConfigSection]) -> dict[str, type[ConfigSection]]:
     return {
         name: type(field.default)
         for name, field in section.model_fields.items()
-        if isinstance(field.default, Section)
+        if isinstance(field.default, ConfigSection)
     }
 
 
-def _section_at(key: Key) -> type[Section]:
-    section: type[Section] = Config
+def _section_at(key: Key) -> type[ConfigSection]:
+    section: type[ConfigSection] = Config
     for name in key:
         section = _subsections(section)[name]
     return section
 
 
-def _all_keys(section: type[Section]) -> Iterator[Key]:
+def _all_keys(section: type[ConfigSection]) -> Iterator[Key]:
     yield from ((name,) for name in section.model_fields)
     for name, subsection in _subsections(section).items():
         yield from ((name, *key) for key in _all_keys(subsection))
 
 
-def _without_empty_sections(tree: dict[str, Any], section: type[Section]) -> dict[str, Any]:
+def _without_empty_sections(tree: dict[str, Any], section: type[ConfigSection]) -> dict[str, Any]:
     subsections = _subsections(section)
     maps = {n for n, field in section.model_fields.items() if get_origin(field.annotation) is dict}
     kept = {}

@@ -24,13 +24,13 @@ Natural = Annotated[int, Field(ge=0, lt=2**63)]
 ROLES: tuple[Role, Role] = ("generation", "training")
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True
     )
 
 
-class ModelChoice(Section):
+class ModelChoice(ConfigSection):
     name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     # None follows the model: synthetic for a preset, otherwise the checkpoint.
     weights: Literal["checkpoint", "synthetic"] | None = None
@@ -38,7 +38,7 @@ class ModelChoice(Section):
     seed: Natural = 0  # Of synthetic weights.
 
 
-class Layout(Section):
+class Layout(ConfigSection):
     tp: Positive = 1
     pp: Positive = 1
     ep: Positive = 1
@@ -53,7 +53,7 @@ class Layout(Section):
         return stage * self.pp
 
 
-class Side(Section):
+class Side(ConfigSection):
     engine: str = "transformers"
     stack: Stack = "invariant"
     layout: Layout = Layout()
@@ -72,7 +72,7 @@ class Side(Section):
         return {key: value for key, value in self.options.items() if key != "env"}
 
 
-class Precision(Section):
+class Precision(ConfigSection):
     dtype: Dtype = "bf16"
     router: Literal["fp32", "fp64"] = "fp32"
     recipe: str | None = None
@@ -80,7 +80,7 @@ class Precision(Section):
     last_layers_bf16: Natural = 0
 
 
-class Sampling(Section):
+class Sampling(ConfigSection):
     temperature: float = Field(1.0, gt=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: Positive | None = None
@@ -94,26 +94,26 @@ class Sampling(Section):
         return self.temperature != 1 or self.top_p != 1 or self.top_k is not None
 
 
-class Grpo(Section):
+class Grpo(ConfigSection):
     learning_rate: float = Field(5e-6, ge=0)
     group_size: int = Field(4, ge=2)  # Samples of each prompt.
     prompts_per_step: Positive = 2
     clip: float = Field(0.2, gt=0)
 
 
-class Baseline(Section):
+class Baseline(ConfigSection):
     """What another stack sets, on top of the side's own options."""
 
     kernels: dict[str, str] = {}
     options: dict[str, JsonValue] = {}
 
 
-class Baselines(Section):
+class Baselines(ConfigSection):
     generation: Baseline = Baseline()
     training: Baseline = Baseline()
 
 
-class Bench(Section):
+class Bench(ConfigSection):
     enabled: bool = False  # Whether `run` measures too. `certify bench` always does.
     roles: list[Role] = Field(list(ROLES), min_length=1)
     against: list[Literal["stock", "native"]] = ["stock", "native"]
@@ -136,7 +136,7 @@ class Bench(Section):
         return max(self.batch_sizes) * (-(-self.generation_tokens // block) + 1) * block
 
 
-class Config(Section):
+class Config(ConfigSection):
     model: ModelChoice = ModelChoice()
     generation: Side = Side()
     training: Side = Side()

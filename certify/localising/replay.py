@@ -160,7 +160,7 @@ class Trace:
     def _groups(self, point: int) -> list[list[int]]:
         """The ranks that hold a whole row between them."""
         whole = []
-        sharded: dict[int, dict[int, int]] = defaultdict(dict)
+        sharded: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
         for number, rank in enumerate(self.ranks):
             shard, shards = rank["about"].get(point, {}).get("shard", (0, 1))
             if shards > 1:

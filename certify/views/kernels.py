@@ -1,6 +1,6 @@
 """The page of `certify kernels`."""
 
-from certify.commands.kernels import KernelGate, Operator
+from certify.commands.kernels import KernelGate, OperatorVerdict
 from certify.views import words
 from certify.views.page import Page, Row, section
 
@@ -28,7 +28,7 @@ def kernels_page(gate: KernelGate) -> Page:
     return Page(headline, tone, [section("Summary", summary), *sections], gate.model)  # type: ignore[arg-type]
 
 
-def _row(each: Operator) -> Row:
+def _row(each: OperatorVerdict) -> Row:
     verdict = "FAILED" if each.problems else "ok"
     if not each.checks:
         return each.operator, each.shape, "", "", "", "", "", verdict

@@ -23,7 +23,7 @@ from certify.protocol import (
     UsageError,
     Work,
 )
-from harnesses.base import TorchHarness
+from harnesses.base import Coordinates, TorchHarness
 from harnesses.common.control import planted_difference
 from harnesses.limits import megatron as limits
 from harnesses.megatron import fp8, sampling
@@ -227,6 +227,10 @@ class MegatronHarness(TorchHarness):
 
     def formats(self) -> dict[str, tuple[str, str | None]]:
         return super().formats() | (fp8.read_back(self.network) if fp8.asked(self.setup) else {})
+
+    def coordinates(self) -> Coordinates:
+        groups = self.network.pg_collection
+        return Coordinates(groups.tp.rank(), groups.pp.rank(), groups.dp.rank())
 
     def weight_names(self) -> list[str]:
         return list(self.placed)

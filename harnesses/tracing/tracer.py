@@ -57,7 +57,7 @@ class Tracer:
         self.points = model_points(self.config)
         self.numbers = {(point.layer, point.name): n for n, point in enumerate(self.points)}
         self.tp = harness.setup.side.layout.tp
-        self.tp_rank = harness.setup.rank.index % self.tp
+        self.tp_rank, *self.replica = harness.coordinates()
         self.keys: list[RowKeys] = []
         self.frames: list[Frame] = []
         self.frame: Frame | None = None
@@ -298,7 +298,7 @@ class Tracer:
         return {
             "points": [(p.layer, p.name, p.operator, p.reads) for p in self.points],
             "about": about,
-            "replica": self.harness.setup.rank.index // self.tp,
+            "replica": tuple(self.replica),
             "keys": self.keys,
             "rows": rows,
             "hashes": hashes,

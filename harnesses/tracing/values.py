@@ -57,9 +57,9 @@ class Keeper(Tracer):
 def show(harness: TorchHarness, job: Job) -> Shown | None:
     if (sites := _engine_sites(harness)) is None:
         return None
-    (request,), rank, layout = job.requests, harness.setup.rank, harness.setup.side.layout
+    (request,) = job.requests
     # Replicas are compared bit for bit, so the first of each pipeline stage speaks for them.
-    first_replica = rank.index % (rank.count // layout.pp) < layout.tp
+    first_replica = harness.coordinates().dp == 0
     keeper = Keeper(harness, sites, {request.id: len(request.sequence) * first_replica})
     with keeper.attached():
         outcome = harness.score(job)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Work
-from harnesses.base import TorchHarness
+from harnesses.base import Coordinates, TorchHarness
 from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
 from harnesses.models.architecture import expert_count
@@ -167,6 +167,11 @@ class VllmHarness(TorchHarness):
 
     def score(self, job: Job) -> Outcome:
         raise NotImplementedError("vLLM is no trainer")
+
+    def coordinates(self) -> Coordinates:
+        from vllm.distributed import get_pp_group, get_tp_group
+
+        return Coordinates(get_tp_group().rank_in_group, get_pp_group().rank_in_group)
 
     def weight_names(self) -> list[str]:
         return list(self._pieces)
