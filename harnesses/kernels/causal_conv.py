@@ -8,9 +8,9 @@ from torch.nn.functional import conv1d, pad, silu
 
 from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
-from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.gradients import derivative_of
 from harnesses.kernels.record import Arguments, Draws, Operator
-from harnesses.kernels.states import check_backward, check_batch, resumes
+from harnesses.kernels.states import check_batch, recurrent
 
 
 def causal_conv(
@@ -37,14 +37,8 @@ def causal_conv(
             f"causal_conv: the state keeps {state.shape[2]} inputs. "
             f"A window of {weight.shape[1]} needs {weight.shape[1] - 1}."
         )
-    resumed = resumes(batch, state, x, weight, bias)
-
-    def backward(*arguments: Any) -> list[Any]:
-        check_backward("causal_conv", resumed)
-        return _backward(*arguments)
-
-    operands = unit_stride(x), weight.contiguous(), unit_stride(bias), batch
-    return differentiable(lambda *given: backend(x).causal_conv(*given, state), backward, *operands)
+    operands = unit_stride(x), weight.contiguous(), unit_stride(bias)
+    return recurrent(backend(x).causal_conv, _backward, state, *operands, batch)
 
 
 @derivative_of
@@ -71,12 +65,9 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor, batch: StateBatch) -> Te
 
 
 def _sample(draw: Draws, rows: int, channels: int, window: int) -> Arguments:
-    return {
-        "x": draw.normal(rows, channels),
-        "weight": draw.normal(channels, window, scale=0.5),
-        "bias": draw.normal(channels),
-        "batch": StateBatch(draw.sequences(rows)),
-    }
+    x, weight = draw.normal(rows, channels), draw.normal(channels, window, scale=0.5)
+    batch = StateBatch(draw.sequences(rows))
+    return {"x": x, "weight": weight, "bias": draw.normal(channels), "batch": batch}
 
 
 OPERATOR = Operator(causal_conv, ("x",), _reference, _sample, widened=True, state=_state)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
-from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.gradients import differentiable, needs_gradient
 from harnesses.kernels.grouped_linear import OPERATOR as GROUPED
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
 from harnesses.kernels.mxfp8_linear import mxfp8_of, with_mxfp8
@@ -112,7 +112,7 @@ def _spread_backward(grad: Tensor, x: Tensor, order: Tensor, k: int) -> list[Ten
 
 def _fusable(x: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> bool:
     """The fused kernels keep nothing for a backward pass, and quantise nothing."""
-    trains = torch.is_grad_enabled() and any(it.requires_grad for it in (x, probs, w1, w2))
+    trains = needs_gradient(x, probs, w1, w2)
     return x.is_cuda and w2.numel() > 0 and not (trains or mxfp8_of(w1) or mxfp8_of(w2))
 
 

@@ -13,6 +13,10 @@ from torch import Tensor
 Backward = Callable[..., Sequence[Tensor | None]]
 
 
+def needs_gradient(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
+
+
 def differentiable(
     forward: Callable[..., Tensor], backward: Backward, *arguments: Any, keep: bool = False
 ) -> Tensor:
@@ -20,7 +24,7 @@ def differentiable(
 
     With `keep`, the backward pass gets the result as a last argument.
     """
-    if torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
+    if needs_gradient(*arguments):
         return _Operator.apply(forward, backward, keep, *arguments)
     return forward(*arguments)
 

@@ -107,10 +107,7 @@ def _sample(draw: Draws, rows: int, inner: int, outer: int, count: int) -> Argum
 
 
 OPERATOR = Operator(
-    grouped_linear,
-    ("x",),
-    _reference,
-    _sample,
+    *(grouped_linear, ("x",), _reference, _sample),
     mxfp8=True,
     parts=("linear",),
     unfused=_unfused,

@@ -1,6 +1,7 @@
 """Logprobs under temperature, top-k and top-p."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,22 +79,15 @@ def _least_in_nucleus(logits: Tensor, top_p: float) -> Tensor:
     return ranked.gather(1, torch.searchsorted(running, needed))
 
 
-def _forward(
-    logits: Tensor, tokens: Tensor, temperature: float, top_k: int | None, top_p: float
-) -> Tensor:
-    processed = unit_stride(_process(logits, temperature, top_k, top_p))
+def _forward(logits: Tensor, tokens: Tensor, *settings: Any) -> Tensor:
+    processed = unit_stride(_process(logits, *settings))
     return backend(logits).log_softmax_at(processed, tokens)
 
 
 def _backward(
-    grad: Tensor,
-    logits: Tensor,
-    tokens: Tensor,
-    temperature: float,
-    top_k: int | None,
-    top_p: float,
+    grad: Tensor, logits: Tensor, tokens: Tensor, temperature: float, *cuts: Any
 ) -> tuple[Tensor]:
-    processed = _process(logits, temperature, top_k, top_p)
+    processed = _process(logits, temperature, *cuts)
     index = tokens.long().unsqueeze(1)
     removed = processed.gather(1, index) == -math.inf
     grad = (grad.unsqueeze(1) / temperature).masked_fill(removed, 0)
@@ -103,14 +97,10 @@ def _backward(
 
 
 def _reference(
-    logits: Tensor,
-    tokens: Tensor,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
+    logits: Tensor, tokens: Tensor, temperature: float = 1, top_k: int = 0, top_p: float = 1
 ) -> Tensor:
     logits = wide(logits) / temperature
-    if top_k is not None:
+    if top_k:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     if top_p < 1:
         ranked = logits.sort(descending=True).values

@@ -9,9 +9,9 @@ from torch.nn.functional import softplus
 
 from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
-from harnesses.kernels.gradients import derivative_of, differentiable
+from harnesses.kernels.gradients import derivative_of
 from harnesses.kernels.record import Arguments, Draws, Operator, wide
-from harnesses.kernels.states import check_backward, check_batch, resumes
+from harnesses.kernels.states import check_batch, recurrent
 
 _BACKWARD_TOKENS = 64  # The backward pass takes the chunked form, with chunks of this size.
 
@@ -53,16 +53,8 @@ def mamba_scan(
         raise ValueError(f"mamba_scan: {groups} groups do not divide {heads} heads.")
     if state is not None and not state[:1].is_contiguous():
         raise ValueError("mamba_scan: a state is updated in place, so a slot must be contiguous.")
-    operands = [*map(unit_stride, (x, dt, b, c, a_log, d, dt_bias))]
-    resumed = resumes(batch, state, *operands)
-
-    def backward(*arguments: Any) -> list[Any]:
-        check_backward("mamba_scan", resumed)
-        return _backward(*arguments)
-
-    return differentiable(
-        lambda *given: backend(x).mamba_scan(*given, state), backward, *operands, batch
-    )
+    operands = map(unit_stride, (x, dt, b, c, a_log, d, dt_bias))
+    return recurrent(backend(x).mamba_scan, _backward, state, *operands, batch)
 
 
 @derivative_of

@@ -15,19 +15,13 @@ def squared_relu(x: Tensor, probs: Tensor | None = None) -> Tensor:
     """
     check("squared_relu: x", x, ("rows", "I"))
     check("squared_relu: probs", probs, x.shape[:1], (torch.float32,), beside=x)
-    backward = _gpu_backward if x.is_cuda else _backward
+    backward = _gpu_backward if x.is_cuda else derivative_of(_reference)
     return differentiable(backend(x).squared_relu, backward, unit_stride(x), unit_stride(probs))
 
 
 def _gpu_backward(grad: Tensor, x: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
     grad_x, _, grad_probs = backend(x).activation_backward(grad, x, None, probs)
     return grad_x, grad_probs
-
-
-@derivative_of
-def _backward(x: Tensor, probs: Tensor | None) -> Tensor:
-    result = x.relu().square()
-    return result if probs is None else result * probs[:, None]
 
 
 def _reference(x: Tensor, probs: Tensor | None = None) -> Tensor:

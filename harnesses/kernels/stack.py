@@ -41,12 +41,10 @@ class Kernels:
                 raise ValueError(f"The replacement for {name} is {function!r}, not a function.")
         self.calls: Counter[str] = Counter()
         self.inside = False
-        for name in OPERATORS:
-            setattr(self, name, self._entry(name))
-
         self._replaced = frozenset(replacements)
         self._functions: dict[str, Callable[..., Any]] = {}
         for name, record in RECORDS.items():
+            setattr(self, name, self._entry(name))
             function = replacements[name] if name in replacements else self._built_in(name, record)
             self._functions[name] = with_mxfp8(function) if record.mxfp8 else function
 
@@ -64,7 +62,7 @@ class Kernels:
 
     def _built_in(self, name: str, record: Operator) -> Callable[..., Any]:
         if record.unfused and self._replaced.intersection(record.parts):
-            return partial(record.unfused, *(getattr(self, part) for part in record.parts))
+            return partial(record.unfused, *map(self._entry, record.parts))
         return self._experts if name == "experts" else record.function
 
     def _experts(self, *args: Any, **kwargs: Any) -> Tensor:

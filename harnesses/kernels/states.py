@@ -1,10 +1,14 @@
-"""Checks shared by the operators that carry a recurrent state."""
+"""What the operators that carry a recurrent state share."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.dispatch import check
+from harnesses.kernels.gradients import Backward, differentiable, needs_gradient
 
 
 def check_batch(operator: str, batch: StateBatch, state: Tensor | None, x: Tensor) -> None:
@@ -13,16 +17,18 @@ def check_batch(operator: str, batch: StateBatch, state: Tensor | None, x: Tenso
         raise ValueError(f"{operator}: {batch.count} sequences, but {len(state)} slots of state.")
 
 
-def resumes(batch: StateBatch, state: Tensor | None, *inputs: Tensor | None) -> bool:
-    """Whether a pass that records gradients starts from a state that is not zero."""
-    if state is None or not torch.is_grad_enabled():
-        return False
-    if not any(tensor is not None and tensor.requires_grad for tensor in inputs):
-        return False
-    slots = batch.slots
-    return bool(state[slice(batch.count) if slots is None else slots[slots >= 0]].any())
+def recurrent(
+    forward: Callable[..., Tensor], backward: Backward, state: Tensor | None, *arguments: Any
+) -> Tensor:
+    """`differentiable`, for a forward pass whose last arguments are a batch and `state`."""
+    batch, resumed = arguments[-1], False
+    if state is not None and needs_gradient(*arguments):
+        slots = slice(batch.count) if batch.slots is None else batch.slots[batch.slots >= 0]
+        resumed = bool(state[slots].any())
 
+    def refuse(*_: Any) -> Any:
+        name = forward.__name__
+        raise ValueError(f"{name}: a cached state has no backward pass. Train without a cache.")
 
-def check_backward(operator: str, resumed: bool) -> None:
-    if resumed:
-        raise ValueError(f"{operator}: a cached state has no backward pass. Train without a cache.")
+    backward = refuse if resumed else backward
+    return differentiable(lambda *given: forward(*given, state), backward, *arguments)

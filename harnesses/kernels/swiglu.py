@@ -19,14 +19,8 @@ def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
     check("swiglu: up", up, gate.shape, (gate.dtype,), beside=gate)
     check("swiglu: probs", probs, gate.shape[:1], (torch.float32,), beside=gate)
     operands = unit_stride(gate), unit_stride(up), unit_stride(probs)
-    backward = backend(gate).activation_backward if gate.is_cuda else _backward
+    backward = backend(gate).activation_backward if gate.is_cuda else derivative_of(_reference)
     return differentiable(backend(gate).swiglu, backward, *operands)
-
-
-@derivative_of
-def _backward(gate: Tensor, up: Tensor, probs: Tensor | None) -> Tensor:
-    result = functional.silu(gate) * up
-    return result if probs is None else result * probs[:, None]
 
 
 def _reference(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
