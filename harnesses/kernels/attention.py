@@ -18,7 +18,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: flo
     """Attention of `q[tokens, heads, D]`, with one reduction for decode and prefill.
 
     A query's result depends only on it and on the keys and values up to its position. These are
-    folded into a float32 online softmax in blocks at fixed absolute positions, so chunking, paging
+    reduced by a float32 online softmax in blocks at fixed absolute positions, so chunking, paging
     and the rest of the batch change no bit.
 
     Sequences with no query or no key are skipped, and rows of no sequence are zeros. Memory past a

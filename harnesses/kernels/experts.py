@@ -1,4 +1,4 @@
-"""The feed-forward networks of a mixture of experts."""
+"""The feed-forward networks of an MoE layer."""
 
 from collections.abc import Callable
 
@@ -34,14 +34,14 @@ def experts(
 ) -> Tensor:
     """Runs each row of `x[rows, H]` through its experts `ids[rows, k]`, giving [rows, k, H].
 
-    The first product, by `w1[E, 2I, H]` (gate, then up; [E, I, H] for "squared_relu"), is rounded
+    The first matmul, by `w1[E, 2I, H]` (gate, then up; [E, I, H] for "squared_relu"), is rounded
     to the dtype. The activation and `probs[rows, k]` are applied together in float32 and rounded
-    once. The second product, by `w2[E, H, I]`, is unweighted and rounded to the dtype.
+    once. The second matmul, by `w2[E, H, I]`, is unweighted and rounded to the dtype.
 
     The weights are those of the E experts from `first_expert` on, and other experts' slots are
     zeros. The forward pass never waits for the device, so a CUDA graph can capture it.
 
-    For expert tensor parallelism, `slices` and `gather` fold the second product as they do in
+    For expert tensor parallelism, `slices` and `gather` reduce the second matmul as they do in
     `row_parallel_linear`. That waits for the device.
     """
     parts = with_mxfp8(grouped_linear), swiglu, squared_relu, True

@@ -1,4 +1,4 @@
-"""One matrix product for each expert's rows."""
+"""One matmul for each expert's rows."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -45,10 +45,10 @@ def row_parallel_grouped_linear(
             f"experts: slices={slices} does not divide I={x.shape[1]}. Use a positive divisor."
         )
     operands = unit_stride(x), unit_stride(weight), offsets
-    return differentiable(_folded, _backward, *operands, slices, gather)
+    return differentiable(_reduced, _backward, *operands, slices, gather)
 
 
-def _folded(
+def _reduced(
     x: Tensor, weight: Tensor, offsets: Tensor, slices: int, gather: Gather | None
 ) -> Tensor:
     partials = x.new_zeros((slices, x.shape[0], weight.shape[1]), dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The dense matrix product."""
+"""The dense matmul."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""MXFP8 matrix products, emulated by the ordinary ones.
+"""MXFP8 matmuls, emulated by the ordinary ones.
 
 A parameter carries its precision with it, so an engine calls `linear`, `row_parallel_linear` and
 `experts` as it does in BF16.
@@ -17,9 +17,9 @@ from harnesses.kernels.mxfp8 import Mxfp8Tensor, round_to_mxfp8
 
 @dataclass
 class Mxfp8Weight:
-    """The `mxfp8` attribute of a parameter whose products are in MXFP8."""
+    """The `mxfp8` attribute of a parameter whose matmuls are in MXFP8."""
 
-    stored: Mxfp8Tensor | None  # None quantises the parameter's own values for each product.
+    stored: Mxfp8Tensor | None  # None quantises the parameter's own values for each matmul.
     experts: "Mxfp8Weight | None" = None  # The stack of which this is one expert.
     products: int = 0
 
@@ -31,17 +31,17 @@ def mxfp8_of(parameter: Tensor) -> Mxfp8Weight | None:
     return getattr(parameter, "mxfp8", None)
 
 
-def with_mxfp8(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`product`, on operands that are rounded to MXFP8 along K if its weight asks for that.
+def with_mxfp8(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`matmul`, on operands that are rounded to MXFP8 along K if its weight asks for that.
 
     A row's scales depend on that row alone, and BF16 holds the rounded values, so the result is as
-    invariant as `product`. Gradients pass straight through both roundings.
+    invariant as `matmul`. Gradients pass straight through both roundings.
     """
 
     def run(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         mxfp8 = mxfp8_of(weight)
         if mxfp8 is None:
-            return product(x, weight, *args, **kwargs)
+            return matmul(x, weight, *args, **kwargs)
         mxfp8.products += 1
         x = differentiable(round_to_mxfp8, _straight_through, x)
         values = differentiable(mxfp8.values, _straight_through, weight)
@@ -51,7 +51,7 @@ def with_mxfp8(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
             lambda tensor: None if _place(tensor) == place else tensor,
             lambda tensor: mxfp8.values(weight.detach()) if tensor is None else tensor,
         ):
-            return product(x, values, *args, **kwargs)
+            return matmul(x, values, *args, **kwargs)
 
     return run
 

@@ -1,4 +1,4 @@
-"""The router of a mixture of experts."""
+"""The router of an MoE layer."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A matrix product whose bits do not depend on how many ranks share K."""
+"""A matmul whose bits do not depend on how many ranks share K."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +22,7 @@ def row_parallel_linear(
     slices: int = 1,
     gather: Gather | None = None,
 ) -> Tensor:
-    """`linear` over `slices` equal slices of this rank's K, folded in a fixed order.
+    """`linear` over `slices` equal slices of this rank's K, reduced in a fixed order.
 
     Each slice gives a float32 partial, with the same bits whether it is cut from a wide matrix or
     is a rank's whole shard. `gather` maps this rank's partials [slices, rows, N] to all ranks'

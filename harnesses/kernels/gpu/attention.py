@@ -234,10 +234,10 @@ def attention(
 ) -> torch.Tensor:
     """Attention whose result for a query and head depends on them and on their keys alone.
 
-    Each span of 512 keys is folded in order, in blocks at fixed positions, by an online softmax in
-    float32. The weights are rounded to the inputs' dtype for their product with the values. Their
-    own sum is kept for each place in the block, and added over a fixed tree at the span's end.
-    Spans are merged from first to last, whether one program folded them or many. The quotient is
+    Each KV split of 512 keys is reduced in order, in blocks at fixed positions, by a float32 online
+    softmax. The weights are rounded to the inputs' dtype for their matmul with the values. Their
+    own sum is kept for each place in the block, and added over a fixed tree at the split's end.
+    Splits are merged from first to last, whether one program reduced them or many. The quotient is
     rounded once. Rows of no sequence are zeros. An `out` must be contiguous.
 
     Memory past a sequence's keys is never read. A value within them that is not finite can reach

@@ -1,4 +1,4 @@
-"""A mixture's feed-forward networks in three launches, with the bits of their separate parts."""
+"""An MoE layer's feed-forward networks in three launches, with the bits of their separate parts."""
 
 import torch
 import triton
@@ -120,7 +120,7 @@ def experts(
     w2: torch.Tensor,
     first_expert: int,
 ) -> torch.Tensor:
-    """[rows, k, H]. The first product gathers its rows and activates; the second scatters them."""
+    """[rows, k, H]. The first matmul gathers its rows and activates; the second scatters them."""
     (count, width, inner), slots = w2.shape, ids.numel()
     order, offsets = (x.new_empty(size, dtype=torch.int32) for size in (slots, count + 1))
     block = 256 if slots <= 512 else 4096

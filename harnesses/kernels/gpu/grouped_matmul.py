@@ -25,7 +25,7 @@ def choose_tile(rows: int, experts: int, itemsize: int) -> Tile:
 
 
 def worth_copying(tile: Tile, x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether the copy engine can bring these tiles, and they are large enough to gain by it."""
+    """Whether TMA can load these tiles, and they are large enough to gain by it."""
     return tile.rows >= 64 and weight.is_contiguous() and copyable(x, weight.flatten(0, 1))
 
 

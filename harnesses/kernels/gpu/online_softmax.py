@@ -1,4 +1,4 @@
-"""Attention's arithmetic: keys are folded into spans, and spans into a result.
+"""Attention's arithmetic: keys are reduced within each KV split (`SPAN`), then splits are merged.
 
 A part is a tuple of three, each with a row for each query: the highest score, the sum of the
 weights about it, and the weighted sum of the values.
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from harnesses.kernels.gpu.tree import tree_sum
 
-# The keys of a block, by the bytes of an element, and of a span. Part of the rounding contract.
+# Keys in a block, by the bytes of an element, and in a KV split. Part of the rounding contract.
 KEY_BLOCK = {2: 64, 4: 32}
 SPAN = tl.constexpr(512)
 

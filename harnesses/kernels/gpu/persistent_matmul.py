@@ -1,4 +1,4 @@
-"""x @ weight.T for many rows: the copy engine brings the tiles, and each program takes several."""
+"""x @ weight.T for many rows: TMA loads the tiles, and each program takes several."""
 
 import functools
 
@@ -70,7 +70,7 @@ def _persistent_matmul(
 
 
 def copyable(*matrices: torch.Tensor) -> bool:
-    """Whether they have 16 bits, and rows at multiples of 16 bytes, as the copy engine needs."""
+    """Whether they have 16 bits, and rows at multiples of 16 bytes, as TMA needs."""
     return all(
         it.itemsize == 2
         and it.stride(0) >= it.shape[1] > 0
