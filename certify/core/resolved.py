@@ -72,6 +72,10 @@ class Resolved:
     def own_rules(self) -> Iterator[Finding]:
         return iter(())
 
+    def engine_rules(self) -> Iterator[Finding]:
+        """About how it drives an engine whose own kernels both sides use."""
+        return iter(())
+
     def unequal(self, name: str, kind: Kind, what: str, source: str) -> Iterator[Finding]:
         generation, training = (self.settings.get(f"{role}.{name}") for role in ROLES)
         if generation and training and generation.value != training.value:

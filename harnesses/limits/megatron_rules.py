@@ -21,7 +21,12 @@ MATCHED = {
 
 
 def rules(resolved: Resolved, experts: bool, nemotron: bool) -> list[Finding]:
-    return [*_layout(resolved), *_options(resolved), *_kernels(resolved, experts, nemotron)]
+    return [
+        *_layout(resolved),
+        *resolved.engine_rules(),
+        *_options(resolved),
+        *_kernels(resolved, experts, nemotron),
+    ]
 
 
 def _knows_peer(resolved: Resolved) -> bool:

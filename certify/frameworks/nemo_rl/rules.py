@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from certify.core.resolved import Finding, Resolved, Setting, must_set
-from certify.core.schema import ROLES
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.asynchrony import without_lag
 
@@ -29,8 +28,9 @@ class ResolvedRecipe(Resolved):
     def own_rules(self) -> Iterator[Finding]:
         yield from unprocessed_logprobs(self)
         yield from _loop(self)
-        sides = map(self.config.side, ROLES)
-        if all(side.engine == "megatron" and side.stack != "invariant" for side in sides):
+
+    def engine_rules(self) -> Iterator[Finding]:
+        if self.config.training.engine == "megatron":
             yield from _megatron(self)
 
     def _own_variables(self) -> bool:
