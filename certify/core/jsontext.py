@@ -9,16 +9,16 @@ from typing import Any
 from certify.core.errors import UsageError
 from certify.core.textfile import MIB, read_text
 
-_SPACE = re.compile(r"\s*")
+_FILLED = re.compile(r"\S")
 
 
 def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Each top-level value and its line: one for JSON, and many for JSON Lines."""
     decoder = json.JSONDecoder()
-    line, previous, end = 1, 0, 0
-    while (start := _after_space(text, end)) < len(text):
-        line += text.count("\n", previous, start)
-        previous = start
+    line, start, end = 1, 0, 0
+    while found := _FILLED.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -42,9 +42,3 @@ def read_object(path: Path) -> dict[str, Any]:
     if len(values) != 1 or not isinstance(values[0], dict):
         raise UsageError(f"{path} does not hold one JSON object. Copy or download it again.")
     return values[0]
-
-
-def _after_space(text: str, start: int) -> int:
-    space = _SPACE.match(text, start)
-    assert space
-    return space.end()

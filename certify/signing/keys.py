@@ -1,8 +1,8 @@
 """Find, load and make signing keys. No message here ever holds a key's text."""
 
 import base64
-import codecs
 import hashlib
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -96,8 +96,7 @@ def read_key_file(path: Path, name: str) -> str:
         raise UsageError(f"cannot read {name}: {error.strerror}.") from None
     if len(data) > MAX_KEY_FILE_BYTES:
         raise UsageError(f"{name} is larger than {MAX_KEY_FILE_BYTES:,} bytes.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def is_supported(key: object) -> bool:

@@ -25,6 +25,8 @@ def test_joined_files_lose_every_mark(tmp_path):
     [
         ("one\r\ncafé\r\n".encode("cp1252"), "line 2: byte 0xE9 is not valid UTF-8"),
         (TEXT.encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
+        ("one\ncafé".encode("utf-8-sig")[:-1], "line 2: byte 0xC3 is not valid UTF-8"),
+        ("一个\n".encode("utf-16-le"), "line 1: found a NUL"),  # It starts as big-endian would.
         (b"```csv\nprompt\na\n```\n", "Markdown code fence"),
         (b"one\ntwo\nthree\0", "line 3: found a NUL"),
         pytest.param(b"x" * (MIB + 1), "limit of 1 MiB", id="large"),
