@@ -1,7 +1,7 @@
 """NeMo RL's train_data_step{N}.jsonl: one sample a line."""
 
-import json
 import math
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -110,19 +110,16 @@ def _as_meant(key: str, value: Any) -> Any:
 
 def _parse(line: str) -> dict[str, Any]:
     try:
-        record = from_json(line, cache_strings=False)
-    except ValueError:
-        # Four times slower, but it takes the halves of surrogate pairs that samples may hold.
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            if line in ("[", "{"):
-                raise UsageError("the JSON is indented. Write one sample a line.") from None
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else "it is past a limit"
-            raise UsageError(
-                f"invalid JSON: {cause.removesuffix(' at')}. A NeMo RL dump has one whole object "
-                "a line. If the run is still writing this file, leave it out."
-            ) from None
+        # A sample's text, which is never used, may hold half of a surrogate pair. Escapes of
+        # surrogates become those of private characters, which the parser takes.
+        record = from_json(re.sub(r"\\u[dD]", r"\\ue", line), cache_strings=False)
+    except ValueError as error:
+        if line in ("[", "{"):
+            raise UsageError("the JSON is indented. Write one sample a line.") from None
+        raise UsageError(
+            f"invalid JSON: {str(error).replace('line 1 ', '')}. A NeMo RL dump has one whole "
+            "object a line. If the run is still writing this file, leave it out."
+        ) from None
     if not isinstance(record, dict):
         raise UsageError(f"found {type(record).__name__}, not an object. Write one sample a line.")
     return record
