@@ -30,55 +30,49 @@ class Unresolved(ValueError):
     """Why a value cannot be had."""
 
 
-class Interpolator:
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
-        for name, function in ARITHMETIC.items():
-            if not OmegaConf.has_resolver(name):
-                _register(name, partial(_calculate, function))
-
-    def resolve(self, key: Key) -> Any:
-        """The value at `key`. OmegaConf sees only what that refers to."""
-        needed: Tree = {}
-        self._gather(key, needed, (), MAX_TEXT)
-        try:
-            node = OmegaConf.create(needed)
-            for name in key:
-                node = node[name]
-            if OmegaConf.is_config(node):
-                return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-        except (OmegaConfBaseException, RecursionError) as error:
-            raise Unresolved(str(error).splitlines()[0].rpartition("interpolation: ")[2]) from None
-        return node
-
-    def _gather(self, key: Key, needed: Tree, chain: tuple[Key, ...], room: int) -> int:
-        """Copy what `key` needs, and return the room left: OmegaConf itself has no limits."""
-        if key in chain or len(chain) > MAX_DEPTH:
-            raise Unresolved(f"{'.'.join(key)} refers to itself, or over {MAX_DEPTH} levels deep")
-        # A reference may lead into a list, or through another reference.
-        while len(key) > 1 and not isinstance(find(self.tree, key[:-1], {}), dict):
-            key = key[:-1]
-        for leaf, value in leaves(find(self.tree, key, {}), key):
-            parent = needed
-            for name in leaf[:-1]:
-                parent = parent.setdefault(name, {})
-            parent[leaf[-1]] = value
-            if (room := room - len(str(value)) - 1) < 0:
-                raise Unresolved(f"it expands past the limit of {MAX_TEXT:,} characters")
-            for dots, path, colon in REFERENCE.findall(str(value)):
-                if colon and path not in RESOLVERS:
-                    raise Unresolved(f"{path} is not one of the resolvers {', '.join(RESOLVERS)}")
-                if not colon:
-                    start = leaf[: -len(dots)] if dots else ()
-                    target = (*start, *filter(None, path.split(".")))
-                    room = self._gather(target, needed, (*chain, key), room)
-        return room
-
-
-def _register(name: str, resolver: Callable[..., Any]) -> None:
+def resolve(tree: Tree, key: Key) -> Any:
+    """The value at `key`. OmegaConf sees only what that refers to."""
     # Hydra, and so NeMo RL, pins OmegaConf 2.3. Later releases deprecate its name for this.
     old = omegaconf.__version__.startswith("2.3.")
-    getattr(OmegaConf, "register_new_resolver" if old else "register_resolver")(name, resolver)
+    register = getattr(OmegaConf, "register_new_resolver" if old else "register_resolver")
+    for name, function in ARITHMETIC.items():
+        if not OmegaConf.has_resolver(name):
+            register(name, partial(_calculate, function))
+    needed: Tree = {}
+    _gather(tree, key, needed, (), MAX_TEXT)
+    try:
+        node = OmegaConf.create(needed)
+        for name in key:
+            node = node[name]
+        if OmegaConf.is_config(node):
+            return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise Unresolved(str(error).splitlines()[0].rpartition("interpolation: ")[2]) from None
+    return node
+
+
+def _gather(tree: Tree, key: Key, needed: Tree, chain: tuple[Key, ...], room: int) -> int:
+    """Copy what `key` needs, and return the room left: OmegaConf itself has no limits."""
+    if key in chain or len(chain) > MAX_DEPTH:
+        raise Unresolved(f"{'.'.join(key)} refers to itself, or over {MAX_DEPTH} levels deep")
+    # A reference may lead into a list, or through another reference.
+    while len(key) > 1 and not isinstance(find(tree, key[:-1], {}), dict):
+        key = key[:-1]
+    for leaf, value in leaves(find(tree, key, {}), key):
+        parent = needed
+        for name in leaf[:-1]:
+            parent = parent.setdefault(name, {})
+        parent[leaf[-1]] = value
+        if (room := room - len(str(value)) - 1) < 0:
+            raise Unresolved(f"it expands past the limit of {MAX_TEXT:,} characters")
+        for dots, path, colon in REFERENCE.findall(str(value)):
+            if colon and path not in RESOLVERS:
+                raise Unresolved(f"{path} is not one of the resolvers {', '.join(RESOLVERS)}")
+            if not colon:
+                start = leaf[: -len(dots)] if dots else ()
+                target = (*start, *filter(None, path.split(".")))
+                room = _gather(tree, target, needed, (*chain, key), room)
+    return room
 
 
 def _calculate(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:

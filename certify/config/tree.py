@@ -4,23 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from certify.config.yamltree import MAX_DEPTH, Key, YamlReader, scalar
+from certify.config.yamltree import MAX_DEPTH, Key, Places, read_yaml, scalar
 from certify.core.errors import UsageError
 from certify.core.textfile import MIB, read_text
 from certify.core.wording import shown
 
 Tree = dict[str, Any]
-Places = dict[Key, str]
-
-MAX_BYTES = MIB
 
 
 def read_file(path: Path) -> tuple[Tree, Places]:
-    reader = YamlReader(lambda line: f"{path}, line {line}", _is_variable)
-    tree = reader.read(read_text(path, MAX_BYTES))
+    tree, places = read_yaml(read_text(path, MIB), lambda n: f"{path}, line {n}", _is_variable)
     if not isinstance(tree, dict | None):
         raise UsageError(f"{path} holds {shown(tree)}, not a config. Write `key: value` lines.")
-    return tree or {}, reader.places
+    return tree or {}, places
 
 
 def override_key(override: str) -> Key:
@@ -33,14 +29,13 @@ def read_override(override: str) -> tuple[Tree, Places]:
     key, (_, equals, text) = override_key(override), override.partition("=")
     if not equals or not all(key) or len(key) > MAX_DEPTH or override.lstrip().startswith("~"):
         raise UsageError(f"{place} is not key=value. Write it like sampling.temperature=0.7.")
-    reader = YamlReader(lambda line: place, _is_variable)
-    text = text.strip()
+    text, places = text.strip(), Places()
     # Only brackets and quotes ask for YAML, so that a path may hold `: ` or ` #`.
     if text.startswith(("{", "[", '"', "'")):
-        value = reader.read(text, key)
+        value, places = read_yaml(text, lambda line: place, _is_variable, key)
     else:
         value = text if _is_variable(key) else scalar(text)
-    return nested(key, value), {key[: end + 1]: place for end in range(len(key))} | reader.places
+    return nested(key, value), {key[: end + 1]: place for end in range(len(key))} | places
 
 
 def nested(key: Key, value: Any) -> Any:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from certify.config.yamltree import Key, YamlReader
+from certify.config.yamltree import Key, read_yaml
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Role
 from certify.core.textfile import MIB, read_text
@@ -83,8 +83,8 @@ class PrecisionFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._reader = YamlReader(lambda line: f"{path}, line {line}", _is_text)
-        tree = self._reader.read(read_text(path, MIB))
+        text = read_text(path, MIB)
+        tree, self._places = read_yaml(text, lambda line: f"{path}, line {line}", _is_text)
         if not isinstance(tree, dict) or not tree.get("matchers"):
             raise UsageError(
                 f"{path} has no matchers. A precision file names recipes under `configs`, and "
@@ -176,7 +176,7 @@ class PrecisionFile:
             raise self._error(key, f"is {_found(value)}. Use {choices}")
 
     def _error(self, key: Key, problem: str) -> UsageError:
-        places = self._reader.places
+        places = self._places
         known = (places[key[:end]] for end in range(len(key), 0, -1) if key[:end] in places)
         return UsageError(f"{next(known, self.path)}: {'.'.join(key)} {problem}.")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from certify.config.interpolation import Interpolator, Unresolved
+from certify.config.interpolation import Unresolved, resolve
 from certify.config.tree import find, leaves, merge, nested, override_key, read_override
 from certify.config.yamltree import Key
 from certify.core.errors import UsageError
@@ -72,7 +72,7 @@ class Recipe:
         if "${" not in str(value) and value != "???":
             return value
         try:
-            return Interpolator(self.tree).resolve(key)
+            return resolve(self.tree, key)
         except Unresolved as error:
             dotted = ".".join(key)
             raise UsageError(

@@ -85,6 +85,11 @@ def test_an_override_leaves_the_other_user_of_an_anchor_alone(load):
     assert (config.generation.layout.tp, config.training.layout.tp) == (4, 2)
 
 
+def test_the_first_of_two_merged_maps_wins_with_what_it_inherits(load):
+    text = "a: &a {n: 1}, b: &b {<<: *a}, c: &c {<<: *a, n: 2}, d: {<<: [*b, *c]}"
+    assert load(f"training: {{options: {{{text}}}}}").training.options["d"] == {"n": 1}
+
+
 def test_a_file_from_windows_reads_like_a_clean_one(load):
     assert load("steps: 2\r\nprompts: é.txt\r\n", encoding="utf-16") == load(
         "steps: 2\nprompts: é.txt\n"
