@@ -82,7 +82,8 @@ def print_formatted(page: "Page", form: Format, command: str) -> None:
 
             sys.stdout.write(junit(page, command))
         case Format.CSV:
-            from certify.views.tables import write_csv
+            from certify.views.tables import record_table, write_csv
 
-            write_csv(takewhile(lambda _: still_read(), page.records), sys.stdout)
+            chunks = page.table or [record_table(page.records)]
+            write_csv(takewhile(lambda _: still_read(), chunks), sys.stdout)
     sys.stdout.flush()

@@ -29,9 +29,9 @@ def show(
 
         page = replace(page, figures=run_figures(report, read_evidence(folder, report)))
     elif form == Format.CSV:
-        from certify.views.tables import token_rows
+        from certify.views.tables import token_table
 
-        page = replace(page, records=token_rows(report, read_evidence(folder, report)))
+        page = replace(page, table=token_table(report, read_evidence(folder, report)))
     if as_json:
         print_json(report.model_dump())
     else:

@@ -11,11 +11,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from certify.core.errors import UsageError
-from certify.inputs.records import CHAT_FIELDS, FIELDS, TOKEN_FIELDS, field_name, no_field_error
+import pandas as pd
 
-DELIMITERS = ",;\t|"
+from certify.core.errors import UsageError
+from certify.inputs.records import (
+    CHAT_FIELDS,
+    DELIMITERS,
+    FIELDS,
+    TOKEN_FIELDS,
+    field_name,
+    no_field_error,
+)
+
 MAX_TITLE_ROWS = 20
+SPARE_COLUMNS = 16  # Right of the header's. A comma that lacks quotes pushes text into them.
 CHAT = re.compile(r"""\[\s*\{\s*["'][\w ]+["']\s*:|\{\s*["'](role|from|content)["']""", re.I)
 NUMBERS = re.compile(r"\[[-0-9.,\s]*\]")
 
@@ -29,28 +38,51 @@ def delimited_records(text: str, path: Path) -> Iterator[tuple[str, dict[str, An
         raise UsageError(f"{path}, line {start}: two prompt columns share a name. Keep one.")
     if len(header) == 1:
         delimiter = "\0"  # No text holds it, so a lone column keeps its commas and semicolons.
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        place = f"{path}, line {start + reader.line_num + 1}"
-        try:
-            row = next(reader, None)
-        except csv.Error as error:
-            raise UsageError(
-                f"{place}: invalid CSV: {error}. Close every quote, and double those inside a cell."
-            ) from None
-        if row is None:
-            return
-        cells = [cell.strip() for cell in row]
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))  # pandas is bound by it.
+    for number, cells in _rows(path, lines, start, delimiter, len(header) + SPARE_COLUMNS):
+        place = f"{path}, line {number}"
         if not any(cells) or cells == header:
             continue
         if any(cells[len(header) :]):
             raise UsageError(
-                f"{place}: the row has {len(row)} cells and the header {len(header)}. "
+                f"{place}: the row has {len(cells)} cells or more, and the header {len(header)}. "
                 f"Put quotes around text that contains {delimiter!r}."
             )
         cells += [""] * (len(header) - len(cells))
         yield place, {name: _cell(cells[i], name, place) for i, name in columns.items()}
+
+
+def _rows(
+    path: Path, lines: list[str], start: int, delimiter: str, width: int, chunk: int = 4096
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row from `start` on, as text, and its line."""
+    # Three empty rows give pandas the width, and are all that it reads before the first chunk.
+    source = io.StringIO((delimiter * (width - 1) + "\n") * 3 + "".join(lines[start:]))
+    done = start - 3
+    try:
+        for table in pd.read_csv(
+            source,
+            sep=delimiter,
+            engine="python",  # The others drop the quotes of `"Stop" she said` in silence.
+            header=None,
+            usecols=range(width),
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            chunksize=chunk,
+        ):
+            for row in table.to_numpy().tolist():
+                cells = [cell for cell in row if isinstance(cell, str)]
+                yield done + 1, [cell.strip() for cell in cells]
+                done += 1 + "".join(cells).count("\n")
+    except (pd.errors.ParserError, csv.Error) as error:
+        if chunk > 1:  # pandas does not say which row, so read this chunk in smaller ones.
+            yield from _rows(path, lines, max(done, start), delimiter, width, chunk // 16)
+        raise UsageError(
+            f"{path}, line {done + 1}: invalid CSV: {error}. "
+            "Close every quote, and double those inside a cell."
+        ) from None
 
 
 def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:

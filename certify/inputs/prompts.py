@@ -11,8 +11,7 @@ from certify.core.errors import UsageError
 from certify.core.jsontext import json_values
 from certify.core.textfile import MIB, read_text
 from certify.inputs.builtin import QUESTIONS
-from certify.inputs.delimited import DELIMITERS, delimited_records
-from certify.inputs.records import FIELDS, field_name, to_prompt
+from certify.inputs.records import DELIMITERS, FIELDS, field_name, to_prompt
 from certify.protocol import Prompt
 
 __all__ = ["load_prompts"]
@@ -60,6 +59,8 @@ def _records(path: Path) -> Records:
     if suffix in _JSON or (suffix in _TEXT and _is_json(text.lstrip())):
         return _json_records(text, path)
     if suffix in _DELIMITED or _is_header(text.lstrip().partition("\n")[0]):
+        from certify.inputs.delimited import delimited_records  # So is pandas.
+
         return delimited_records(text, path)
     return _lines(text, path)
 

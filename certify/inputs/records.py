@@ -12,6 +12,7 @@ from certify.protocol import Prompt
 TOKEN_FIELDS = ("prompt_token_ids", "prompt_ids", "input_ids", "token_ids")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 FIELDS = (*TOKEN_FIELDS, *CHAT_FIELDS, "prompt", "question", "problem", "text")
+DELIMITERS = ",;\t|"  # Between the fields of a table's header.
 
 _ROLES = {
     "system": "system",

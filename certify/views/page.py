@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 Tone = Literal["good", "warning", "bad", "unknown"]
 Row = tuple[str, ...]
@@ -71,6 +71,7 @@ class Page:
     note: str = ""
     figures: Sequence[Bars | Grid] = ()  # For HTML.
     records: Iterable[Sequence[object]] = ()  # For CSV: a header, then rows.
+    table: Iterable[Any] = ()  # In place of them, a large one as chunks of pandas.DataFrame.
 
 
 def section(title: str, rows: Iterable[Row], columns: Row = (), *, detail: bool = False) -> Section:

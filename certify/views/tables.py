@@ -1,12 +1,11 @@
-"""CSV, and the table of a run's compared tokens."""
+"""Tables for CSV: a page's records, and a run's compared tokens."""
 
-import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import TextIO
 
 import numpy as np
+import pandas as pd
 
 from certify.comparison.bits import Comparison
 from certify.comparison.metrics import ulp_distance
@@ -17,29 +16,27 @@ from certify.report.schema import Report
 CHUNK = 2**16
 
 
-def write_csv(rows: Iterable[Sequence[object]], file: TextIO) -> None:
-    cells = ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(file, lineterminator="\n").writerows(cells)
+def write_csv(chunks: Iterable[pd.DataFrame], file: TextIO) -> None:
+    for index, table in enumerate(chunks):
+        file.write(table.to_csv(header=not index, index=False, na_rep="nan", lineterminator="\n"))
 
 
-@lru_cache
-def _inert(text: str) -> str:
-    """Text in which a spreadsheet finds no formula, even if it splits cells at semicolons."""
-    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(text))
+def record_table(records: Iterable[Sequence[object]]) -> pd.DataFrame:
+    """From a header and rows. Cells keep their types, so a count beside a gap stays whole."""
+    header, *rows = ([_inert(cell) for cell in record] for record in records)
+    return pd.DataFrame(rows, columns=pd.Index(header), dtype=object)
 
 
-def token_rows(report: Report, evidence: Evidence) -> Iterator[Sequence[object]]:
-    """A header, then a row for each compared token. Logprobs read back to the same bits."""
+def token_table(report: Report, evidence: Evidence) -> Iterator[pd.DataFrame]:
+    """A row for each compared token, in chunks. Logprobs read back to the same bits."""
     flags = Comparison(evidence).flags
-    names = np.array([scenario.name for scenario in report.scenarios], object)
+    names = np.array([_inert(scenario.name) for scenario in report.scenarios], object)
     compared = np.flatnonzero(evidence.mask)
     for start in range(0, max(len(compared), 1), CHUNK):
         index = compared[start : start + CHUNK]
         sequence = np.searchsorted(evidence.offsets, index, "right") - 1
-        generation, training = (
-            evidence.generation_logprobs[index],
-            evidence.training_logprobs[index],
-        )
+        generation = evidence.generation_logprobs[index]
+        training = evidence.training_logprobs[index]
         finite = np.isfinite(generation) & np.isfinite(training)
         columns = {
             "scenario": names[evidence.scenario[sequence]],
@@ -48,10 +45,15 @@ def token_rows(report: Report, evidence: Evidence) -> Iterator[Sequence[object]]
             "sequence": sequence,
             "position": index - evidence.offsets[sequence],
             "token_id": evidence.token_ids[index],
-            "generation_logprob": generation,
-            "training_logprob": training,
-            "ulps": np.where(finite, ulp_distance(generation, training), np.array(None)),
+            "generation_logprob": generation.astype(object),
+            "training_logprob": training.astype(object),
+            "ulps": np.where(finite, ulp_distance(generation, training), np.array("", object)),
         } | {name: flag[index].astype(int) for name, flag in flags.items()}
-        if start == 0:
-            yield list(columns)
-        yield from zip(*(column.tolist() for column in columns.values()), strict=True)
+        yield pd.DataFrame(columns)
+
+
+def _inert(cell: object) -> object:
+    """A cell in which a spreadsheet finds no formula, even if it splits cells at semicolons."""
+    if isinstance(cell, str):
+        return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", printable(cell))
+    return "" if cell is None else cell

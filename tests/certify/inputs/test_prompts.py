@@ -81,6 +81,23 @@ def test_json_in_a_text_file_gives_what_it_gives_as_jsonl(load, text):
     assert outcome(".txt") == outcome("") == outcome(".jsonl") != text.splitlines()
 
 
+def test_cells_that_look_like_values_stay_text(load):
+    cells = ["NA", "null", "nan", "None", "True", "007", "1e5", "1.10", "9" * 30, "#1", "a\\b"]
+    assert load(".csv", "id,prompt\n" + "".join(f"1,{cell}\n" for cell in cells)) == cells
+    assert load(".csv", "prompt\n007\n1e5") == ["007", "1e5"]
+
+
+def test_short_rows_and_empty_cells_past_the_header_are_read(load):
+    assert load(".csv", "prompt,answer\na" + "," * 100 + "\nb\nc,d,") == ["a", "b", "c"]
+
+
+def test_a_fault_far_down_a_table_is_named_by_its_line(load):
+    rows = "id,prompt\n" + '1,"two\nlines"\n' * 4100
+    assert load(".csv", rows) == ["two\nlines"] * 4100
+    with pytest.raises(UsageError, match="line 8202: invalid CSV"):
+        load(".csv", rows + '2,"open\n3,more\n')
+
+
 def test_a_long_cell_is_read(load):
     assert load(".csv", "prompt\n" + "a" * 200_000) == ["a" * 200_000]
 
@@ -136,6 +153,8 @@ def test_token_ids_read_the_same_in_every_form(load, suffix, text):
         (".csv", "prompt,Prompt\na,b", "line 1: two prompt columns"),
         (".csv", 'id,prompt\n1,"a\nb"\n2,c, d', "line 4: the row has 3 cells"),
         (".csv", 'prompt\na\n"b\nc', "line 3: invalid CSV"),
+        (".csv", 'id,prompt\n1,"Stop" she said\n2,b', "line 2: invalid CSV"),
+        (".csv", "id,prompt\n1,a,b\n2,c,d", "line 2: the row has 3 cells"),
         (".csv", "id,prompt\n1,a\n2,", "line 3, prompt: the prompt is empty"),
         (".csv", "prompt\n[1 2 ... 9]", "line 2: prompt is a list that was cut short"),
         (".csv", 'prompt\n"[1, -100]"', 'line 2, prompt: "-100" is not a token id'),
