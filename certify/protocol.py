@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from certify.core.checkpoint import has_tokenizer, weight_files
 from certify.core.errors import UsageError
 from certify.core.schema import Config, Dtype, Placement, Role, Sampling, Side, Stack, Work
+from certify.core.spec import ModelSpec
+from certify.families import read_spec, with_floats
 
 __all__ = [
     "Activity",
@@ -93,6 +96,10 @@ class Model:
     # For each side, the modules that compute in MXFP8, by Megatron's paths, and what they store.
     mxfp8: dict[Role, dict[str, str]] = field(default_factory=dict)
     fp8: dict[Role, Fp8] = field(default_factory=dict)  # In any format, for the sides that have it.
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return read_spec(self.name, with_floats(self.config))
 
     @property
     def has_tokenizer(self) -> bool:
@@ -282,6 +289,8 @@ class Capabilities:
     updates: bool = False
     timing: bool = False
     top_k_with_top_p: bool = True  # Whether its sampler takes both at once.
+    fused_linears: bool = True  # Linears with one input, such as Q, K and V, are one matmul.
+    paged_cache: bool = True
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from certify.core.spec import MoE
 from certify.protocol import (
     Harness,
     Job,
@@ -30,8 +31,6 @@ from harnesses.models.architecture import read_architecture
 from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
 
-ROUTERS = (".gate.weight", ".gate.e_score_correction_bias", "router.layer.weight")
-
 
 class Coordinates(NamedTuple):
     """A rank's index along each kind of parallelism."""
@@ -52,6 +51,7 @@ class TorchHarness(Harness):
         super().__init__(setup, progress)
         self.device = platform.choose_device(setup.config.device, setup.rank.slot)
         self.architecture = read_architecture(setup.model)
+        self.spec = setup.model.spec
         self.invariant = setup.side.stack == "invariant"
         # Outside `invariant`, it holds only what the config names.
         self.kernels: Kernels = load_kernels(setup, self.device)
@@ -107,7 +107,7 @@ class TorchHarness(Harness):
 
     @contextmanager
     def recording(self, job: Job) -> Iterator[Recorder]:
-        self.recorder = Recorder(job, self.architecture.num_hidden_layers, self.listeners)
+        self.recorder = Recorder(job, len(self.spec.layers), self.listeners)
         # Sides that share a model share its kernels too, but each counts its own calls.
         others, self.kernels.calls = self.kernels.calls, self._calls
         try:
@@ -117,12 +117,12 @@ class TorchHarness(Harness):
 
     def readout(self, job: Job) -> Readout:
         kernels = self.kernels if self.invariant else None
-        return Readout(job.sampling, self.architecture.vocab_size, kernels, self.truncate)
+        return Readout(job.sampling, self.spec.vocab_size, kernels, self.truncate)
 
     def head(self, job: Job) -> Head:
         """In place of `readout`, for a job that is timed."""
         kernels = self.kernels if self.invariant else None
-        return Head(job, self.architecture.vocab_size, kernels, self.device)
+        return Head(job, self.spec.vocab_size, kernels, self.device)
 
     def facts(self) -> SideFacts:
         replaced = self.setup.side.kernels
@@ -208,10 +208,11 @@ class TorchHarness(Harness):
     def tie_routers(self, tied: bool) -> None:
         """Make router rows equal in small groups, so that every top-k cuts through a tie."""
         if tied:
-            names = sorted(name for name in self.weight_names() if name.endswith(ROUTERS))
+            router = f".{self.spec.names.router}."
+            names = sorted(name for name in self.weight_names() if router in name)
             self._untied = {name: self.read_weight(name).clone() for name in names}
         for name, weight in self._untied.items():
-            size = tie_size(self.architecture.num_experts_per_tok)
+            size = tie_size(self.spec.blocks(MoE)[0].top_k)
             firsts = torch.arange(len(weight), device=weight.device) // size * size
             self.write_weight(name, weight[firsts] if tied else weight)
         self.weights_changed()

@@ -8,7 +8,7 @@ from certify.core.errors import UsageError
 from certify.core.limits import limits_of
 from certify.core.resolved import ARITHMETIC, OUR_KERNELS, Finding, Resolved, must_set
 from certify.core.schema import ROLES, Config, Role
-from certify.inputs.experts import has_experts, is_nemotron
+from certify.inputs.experts import has_experts, probable_spec
 from certify.precision.recipe import PrecisionFile, locate_recipe
 from certify.protocol import Model, Setup
 
@@ -26,7 +26,7 @@ def apply_rules(resolved: Resolved) -> list[Finding]:
     findings += resolved.own_rules()
     if _native_on_both(config) and "invariant" not in (config.side(it).stack for it in ROLES):
         rules = limits_of(config.training.engine).rules
-        findings += rules(resolved, has_experts(config), is_nemotron(config))
+        findings += rules(resolved, has_experts(config), probable_spec(config))
     return findings
 
 

@@ -3,10 +3,10 @@
 from certify.config.tree import Places, Tree, leaves
 from certify.config.validate import validate
 from certify.core.errors import UsageError
-from certify.core.presets import presets
 from certify.core.resolved import DEFAULT, Setting
 from certify.core.schema import ROLES, Config
 from certify.core.wording import shown
+from certify.families import presets
 
 
 def build_config(tree: Tree, places: Places) -> Config:

@@ -1,4 +1,4 @@
-"""What the built-in engines can run, found through an entry point as the presets are."""
+"""What the built-in engines can run, found through an entry point."""
 
 from functools import cache
 from importlib.metadata import entry_points

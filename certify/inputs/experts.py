@@ -7,8 +7,9 @@ from pathlib import Path
 
 from certify.core.errors import UsageError
 from certify.core.jsontext import read_object
-from certify.core.presets import presets
 from certify.core.schema import ROLES, Config, ModelChoice
+from certify.core.spec import ModelSpec
+from certify.families import likely_spec, presets
 from certify.inputs.model import known_model
 
 COUNTS = ("num_experts_per_tok", "num_experts", "num_local_experts")
@@ -37,7 +38,9 @@ def has_experts(config: Config) -> bool:
     return spread or bool(SPARSE_NAME.search(config.model.name))
 
 
-def is_nemotron(config: Config) -> bool:
-    """Its experts use squared ReLU, and its other layers are mostly Mamba."""
-    kind = (_seen(config.model.name) or {}).get("model_type", config.model.name)
-    return "nemotron" in str(kind).lower()
+def probable_spec(config: Config) -> ModelSpec | None:
+    """The model's own, or else that of a model like it."""
+    with suppress(UsageError):
+        if model := known_model(ModelChoice(name=config.model.name)):
+            return model.spec
+    return likely_spec(config.model.name)

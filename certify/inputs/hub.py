@@ -20,8 +20,8 @@ from certify.core.checkpoint import (
     weight_files,
 )
 from certify.core.errors import UsageError
-from certify.core.presets import presets
 from certify.core.wording import suggestion
+from certify.families import presets
 
 TIMEOUT_SECONDS = 10
 

@@ -13,9 +13,9 @@ from typing import Any
 from certify.core import checkpoint
 from certify.core.errors import UsageError
 from certify.core.jsontext import read_object
-from certify.core.presets import presets
 from certify.core.schema import ModelChoice
 from certify.core.wording import shown, suggestion
+from certify.families import presets
 from certify.protocol import Model
 
 __all__ = ["resolve_model", "tokenizer_digest", "weights_digest"]

@@ -194,15 +194,7 @@ class Sides:
 
 def _parameters(model: Model) -> int:
     """A rough count, on the high side."""
-
-    def size(*keys: str) -> int:
-        return next(
-            (model.config[key] for key in keys if isinstance(model.config.get(key), int)), 1
-        )
-
-    hidden, experts = (
-        size("hidden_size"),
-        size("num_experts", "num_local_experts", "n_routed_experts"),
-    )
-    layer = 6 * hidden + 3 * experts * size("moe_intermediate_size", "intermediate_size")
-    return hidden * (size("num_hidden_layers") * layer + 2 * size("vocab_size"))
+    spec = model.spec
+    widths = (spec.mlp.width if spec.mlp else 0), (spec.experts * spec.moe.width if spec.moe else 0)
+    layer = 6 * spec.hidden_size + 3 * max(widths)
+    return spec.hidden_size * (len(spec.layers) * layer + 2 * spec.vocab_size)

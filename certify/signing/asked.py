@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from certify.core.errors import UsageError
-from certify.core.presets import presets
 from certify.core.resolved import Resolved
 from certify.core.schema import ROLES, Config
+from certify.families import presets
 from certify.report.schema import Report
 
 # These cannot weaken a run. `device` is held against the device that really ran.

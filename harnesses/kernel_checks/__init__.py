@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
-from certify.protocol import KernelWorker, Progress, Setup, UsageError
+from certify.protocol import Capabilities, KernelWorker, Progress, Setup, UsageError
+from harnesses.blocks.base import Case
 from harnesses.common import platform
 from harnesses.common.replacements import load_kernels
 from harnesses.kernel_checks import large, measures, rows, sequences
-from harnesses.kernel_checks.cases import Case, model_cases
+from harnesses.kernel_checks.cases import model_cases
 from harnesses.kernels import Kernels
 from harnesses.kernels.record import Draws
 from harnesses.kernels.stack import RECORDS
-from harnesses.models.architecture import check_invariant, read_architecture
+from harnesses.limits import ENGINES
+from harnesses.limits.models import check_invariant, check_layers
 from harnesses.tracing.calls import Call
 from harnesses.tracing.capture import probe
 from harnesses.tracing.hashes import hash_result
@@ -36,15 +38,17 @@ class KernelChecks:
         self.kernels = load_kernels(setup, self.device)
         self.dtype = platform.DTYPES[setup.config.precision.dtype]
         self.largest: Counter[str] = Counter()  # Each operator's call, in values.
+        limits = ENGINES.get(setup.side.engine)
+        self.engine = limits.capabilities(setup) if limits else Capabilities(stacks=())
         named = setup.side.kernels.keys()
         self.replaced = {name for name, it in RECORDS.items() if named & {name, *it.parts}}
 
     @cached_property
     def cases(self) -> list[Case]:
         """Outside the invariant stack, an engine calls only what the config names."""
-        side, architecture = self.setup.side, read_architecture(self.setup.model)
-        check_invariant(architecture)
-        cases = model_cases(self.setup, architecture)
+        check_layers(self.setup.model)
+        check_invariant(self.setup.model.spec)
+        side, cases = self.setup.side, model_cases(self.setup, self.engine.fused_linears)
         return [it for it in cases if side.stack == "invariant" or it.operator in side.kernels]
 
     def describe(self) -> dict[str, Any]:
@@ -147,8 +151,8 @@ class KernelChecks:
         if not repeats:  # Every other check would fail too, and say nothing.
             return
         if call.operator == "attention":
-            # Transformers has no paged cache, so a replacement made for it need not read one.
-            paged = self.setup.side.engine != "transformers" or "attention" not in self.replaced
+            # A replacement made for an engine with no paged cache need not read one.
+            paged = self.engine.paged_cache or "attention" not in self.replaced
             yield from sequences.attention_trials(call, kernels, whole, paged)
         elif call.record.sequential:
             yield from sequences.state_trials(call, kernels, whole)

@@ -4,16 +4,14 @@ The harnesses call these checks, and `certify check` calls them through an entry
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import ModuleType
 
 from certify.core.resolved import Finding
-from certify.protocol import Capabilities, Setup, UsageError
+from certify.protocol import Capabilities, Setup
 from harnesses.limits import megatron, megatron_rules, transformers, vllm
-from harnesses.limits.outline import outline
+from harnesses.limits.models import check_layers
 from harnesses.limits.replacements import check_replacements
-from harnesses.models.architecture import check_family
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,8 @@ class Limits:
         self.engine.foresee_options(setup)
 
     def _check_model(self, setup: Setup) -> None:
-        check_family(setup.model)
-        try:
-            with suppress(AttributeError):  # Only Transformers knows a size that the file omits.
-                self.engine.check_model(setup, outline(setup.model))
-        except (TypeError, LookupError, ZeroDivisionError) as error:
-            name = setup.model.name
-            raise UsageError(f"The config.json of {name} is not valid: {error}") from None
+        check_layers(setup.model)
+        self.engine.check_model(setup)
 
 
 ENGINES = {

@@ -4,12 +4,10 @@ import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib import metadata
-from typing import Any
 
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
-from harnesses.limits.megatron_model import check_architecture, check_layout
-from harnesses.models.architecture import expert_count
+from harnesses.limits.megatron_model import check_blocks, check_layout
 
 VERSION = "0.21.0"
 CAPABILITIES = Capabilities(
@@ -46,7 +44,7 @@ UNSUPPORTED = {
     "num_speculative_tokens": "Speculative decoding is not supported",
     "disaggregation_role": "Disaggregated serving is not supported",
     "disaggregation_shards": "Disaggregated serving is not supported",
-    "start_suspended": "certify never suspends the engine",
+    "start_suspended": "certify suspends the engine only around a refit",
     "sampling_backend": "certify samples by itself, with keyed noise",
     "lr": "The learning rate is grpo.learning_rate",
 }
@@ -140,14 +138,14 @@ def foresee_options(setup: Setup) -> None:
         check_names(setup, names, [it for it in names["model"] if it.endswith("_parallel_size")])
 
 
-def check_model(setup: Setup, architecture: Any) -> None:
-    check_architecture(setup, architecture)
-    check_layout(setup, architecture)
+def check_model(setup: Setup) -> None:
+    check_blocks(setup)
+    check_layout(setup)
     role, layout = setup.role, setup.side.layout
     if layout.tp == 1 or layout.sequence_parallel or setup.side.stack == "invariant":
         return
     # Megatron asserts these only as it builds or runs the model.
-    if _is_optimised(setup) or (role == "training" and expert_count(architecture)):
+    if _is_optimised(setup) or (role == "training" and setup.model.spec.moe):
         what = "inference_optimized layers" if _is_optimised(setup) else "experts in training"
         raise UsageError(
             f"Megatron's {what} need sequence parallelism at {role}.layout.tp={layout.tp}. "

@@ -5,11 +5,10 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+from certify.core.spec import Attention, Mamba2, ModelSpec
 from certify.protocol import Setup, UsageError
-from harnesses.models import hybrid
-from harnesses.models.architecture import check_invariant, expert_count
+from harnesses.limits.models import check_invariant, check_tensor_parallel, gaps, layer_names
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", hybrid.MODEL_TYPE)
 # Megatron's Llama 3 scaling has these built in.
 LLAMA3_ROPE = {
     "low_freq_factor": 1,
@@ -20,71 +19,61 @@ LLAMA3_ROPE = {
 INVARIANT_OPTIONS = {"prefix_caching_mamba_gb": None, "mamba_replay_ssm": False}
 
 
-def check_architecture(setup: Setup, architecture: Any) -> None:
-    (_check_hybrid if hybrid.is_hybrid(architecture) else _check_transformer)(setup, architecture)
-
-
-def _check_transformer(setup: Setup, architecture: Any) -> None:
-    kind, rope = architecture.model_type, architecture.rope_parameters
-    if kind not in MODEL_TYPES:
-        raise UsageError(
-            f"{setup.model.name} has model_type {kind!r}, which engine=megatron does not load. "
-            f"Use one of {', '.join(MODEL_TYPES)}, or {setup.role}.engine=transformers."
-        )
-    invariant = setup.side.stack == "invariant"
-    llama3 = rope["rope_type"] == "llama3" and LLAMA3_ROPE.items() <= rope.items()
-    gaps = {
-        "attention_bias": getattr(architecture, "attention_bias", False),
-        "mlp_bias": getattr(architecture, "mlp_bias", False),
-        f"the activation {architecture.hidden_act!r}": architecture.hidden_act != "silu",
-        "sliding-window attention": getattr(architecture, "use_sliding_window", False),
-        "attention dropout": architecture.attention_dropout,
-        "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
-        f"RoPE of type {rope['rope_type']!r}": not (
-            invariant or llama3 or rope["rope_type"] == "default"
-        ),
+def check_blocks(setup: Setup) -> None:
+    role, side, spec = setup.role, setup.side, setup.model.spec
+    if invariant := side.stack == "invariant":
+        check_invariant(spec)
+    variants = {
+        "constant multipliers": spec.multipliers,
+        "stacked experts": spec.names.stacked_experts,
+        "attention_bias": spec.attention.output_bias,
+        "mlp_bias": spec.mlp and spec.mlp.bias,
     }
-    if missing := [gap for gap, present in gaps.items() if present]:
+    if (rope := spec.rope) and not invariant and rope.kind != "default":
+        built_in = rope.kind == "llama3" and LLAMA3_ROPE.items() <= rope.scaling.items()
+        variants[f"RoPE of type {rope.kind!r}"] = not built_in
+    if missing := gaps(spec) + [name for name, present in variants.items() if present]:
         raise UsageError(
             f"{setup.model.name} uses {' and '.join(missing)}, which engine=megatron does not "
-            f"load under stack={setup.side.stack}. Use {setup.role}.engine=transformers."
+            f"load under stack={side.stack}. Use {role}.engine=transformers."
         )
-    if invariant:
-        check_invariant(architecture)
+    check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, spec)
+    if spec.mamba:
+        _check_mamba(setup)
 
 
-def _check_hybrid(setup: Setup, architecture: Any) -> None:
+def _check_mamba(setup: Setup) -> None:
     role, side = setup.role, setup.side
-    hybrid.check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, architecture)
     if role == "generation":
-        _check_stages(side, architecture.hybrid_override_pattern)
+        _check_stages(side, setup.model.spec)
     covered: dict[str, Any] = {"mamba_inference_state_config": None}
     if side.stack == "invariant":
-        check_invariant(architecture)
         covered |= INVARIANT_OPTIONS
     for key, value in covered.items():
         if side.engine_options.get(key, value) != value:
             raise UsageError(f"{role}.options.{key} is not supported with a hybrid. Remove it.")
 
 
-def _check_stages(side: Any, pattern: str) -> None:
+def _check_stages(side: Any, spec: ModelSpec) -> None:
     """The dynamic engine refuses a pipeline stage that has Mamba layers but no attention."""
     ends = (f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
     first, last = ([it] if isinstance(it := side.options.get(key), int) else [] for key in ends)
     others = max(1, side.layout.pp - len(first + last))
-    sizes = first + [(len(pattern) - sum(first + last)) // others] * others + last
+    sizes = first + [(len(spec.layers) - sum(first + last)) // others] * others + last
     for start, stop in pairwise(accumulate(sizes, initial=0)):
-        if hybrid.MAMBA in (stage := pattern[start:stop]) and hybrid.ATTENTION not in stage:
+        kinds = {type(block) for layer in spec.layers[start:stop] for block in layer}
+        if Mamba2 in kinds and Attention not in kinds:
+            stage = layer_names(spec, slice(start, stop))
             raise UsageError(
                 f"generation.layout.pp={side.layout.pp} leaves a stage with the layers {stage}, "
                 "and Megatron cannot generate without attention in it. Use fewer stages."
             )
 
 
-def check_layout(setup: Setup, architecture: Any) -> None:
-    layout, key = setup.side.layout, f"{setup.role}.layout"
-    heads, kv_heads = architecture.num_attention_heads, architecture.num_key_value_heads
-    experts, width = expert_count(architecture), architecture.intermediate_size
+def check_layout(setup: Setup) -> None:
+    layout, key, spec = setup.side.layout, f"{setup.role}.layout", setup.model.spec
+    heads, kv_heads = spec.attention.heads, spec.attention.kv_heads
+    experts, width = spec.experts, spec.mlp.width if spec.mlp else 0
     if not experts and layout.ep * layout.etp > 1:
         raise UsageError(f"{setup.model.name} has no experts. Set {key}.ep and {key}.etp to 1.")
     if layout.sequence_parallel and layout.tp == 1:
@@ -93,14 +82,13 @@ def check_layout(setup: Setup, architecture: Any) -> None:
     def fits_heads(tp: int) -> bool:
         return heads % tp == width % tp == 0 and 0 in (kv_heads % tp, tp % kv_heads)
 
-    rules: list[tuple[str, str, Callable[[int], bool]]] = [
-        ("tp", f"{heads} heads, {kv_heads} key heads and MLP width of {width}", fits_heads)
-    ]
+    split = f"{heads} heads, {kv_heads} key heads" + f" and MLP width of {width}" * bool(width)
+    rules: list[tuple[str, str, Callable[[int], bool]]] = [("tp", split, fits_heads)]
     sizes = {"ep": (experts, "experts")}
-    if experts:
-        sizes["etp"] = architecture.moe_intermediate_size, "channels in each expert"
+    if spec.moe:
+        sizes["etp"] = spec.moe.width, "channels in each expert"
     if not any("pipeline" in option for option in setup.side.engine_options):
-        sizes["pp"] = architecture.num_hidden_layers, "layers"
+        sizes["pp"] = len(spec.layers), "layers"
     rules += [(name, f"{n} {what}", partial(_divides, n)) for name, (n, what) in sizes.items()]
     for name, what, fits in rules:
         if not fits(size := getattr(layout, name)):

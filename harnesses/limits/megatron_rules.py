@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from certify.core.resolved import ARITHMETIC, OUR_KERNELS, Finding, Kind, Resolved, must_set
 from certify.core.schema import ROLES
+from certify.core.spec import ModelSpec
 from certify.core.wording import spelt
 
 MEGATRON = "measured on megatron-core 0.21.0"
@@ -20,12 +21,12 @@ MATCHED = {
 }
 
 
-def rules(resolved: Resolved, experts: bool, nemotron: bool) -> list[Finding]:
+def rules(resolved: Resolved, experts: bool, spec: ModelSpec | None) -> list[Finding]:
     return [
         *_layout(resolved),
         *resolved.engine_rules(),
         *_options(resolved),
-        *_kernels(resolved, experts, nemotron),
+        *_kernels(resolved, experts, spec),
     ]
 
 
@@ -60,7 +61,7 @@ def _options(resolved: Resolved) -> Iterator[Finding]:
             yield must_set(kind, generation, problem, training.value, MATCHED.get(name, ""))
 
 
-def _kernels(resolved: Resolved, experts: bool, nemotron: bool) -> Iterator[Finding]:
+def _kernels(resolved: Resolved, experts: bool, spec: ModelSpec | None) -> Iterator[Finding]:
     config = resolved.config
     # Without a recipe, the harness's own defaults for `native` apply.
     ours = not resolved.is_recipe and config.generation.stack == "native"
@@ -71,14 +72,15 @@ def _kernels(resolved: Resolved, experts: bool, nemotron: bool) -> Iterator[Find
         problem = "Megatron's batch-invariant sequence routes in float32."
         yield must_set("reason" if optimised else "caution", router, problem, "fp32", ZERO_KL)
     if optimised and experts:
-        name = "use_fused_weighted_squared_relu" if nemotron else "bias_activation_fusion"
+        gated = not spec or spec.gated
+        name = "bias_activation_fusion" if gated else "use_fused_weighted_squared_relu"
         fusion = resolved.get(f"training.options.{name}", ours)
         if not fusion.value:
             problem = (
                 "Generation's experts round the weighted activation once, and training's twice."
             )
             yield must_set("reason", fusion, problem, True, MEGATRON_TE)
-        if not nemotron:
+        if gated:
             problem = "In 0.21.0, SwiGLU is g * sigmoid(g) in training, and g / (1 + exp(-g)) here."
             fix = f"Use a release that matches them, or {OUR_KERNELS}."
             yield Finding("caution", layers, problem, fix, MEGATRON_TE)
@@ -92,7 +94,7 @@ def _kernels(resolved: Resolved, experts: bool, nemotron: bool) -> Iterator[Find
     if (cache := resolved.get("generation.options.enable_prefix_caching")).value:
         problem = "The recipes that reach zero have no prefix cache."
         yield must_set("caution", cache, problem, False, ZERO_KL)
-    if nemotron:
+    if spec and spec.mamba:
         yield from _mamba_tiles(resolved)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from packaging.version import Version
 
 from certify.protocol import Capabilities, Feature, Setup, UsageError
-from harnesses.models.architecture import check_invariant, expert_count
+from harnesses.limits.models import check_invariant
 
 OLDEST = "5.17"
 # What the job passes to `generate`, in place of generation_config.json. `certify` checks it.
@@ -50,6 +50,8 @@ CAPABILITIES = Capabilities(
     router_replay=True,
     updates=True,
     timing=True,
+    fused_linears=False,
+    paged_cache=False,
 )
 
 
@@ -100,10 +102,10 @@ def check_settings(setup: Setup) -> None:
             raise UsageError(f"{role}.options.{key}={value} is not known. Use {valid}.")
 
 
-def check_model(setup: Setup, architecture: Any) -> None:
+def check_model(setup: Setup) -> None:
     if setup.side.stack == "invariant":
-        check_invariant(architecture)
-    elif setup.config.precision.router == "fp64" and expert_count(architecture):
+        check_invariant(setup.model.spec)
+    elif setup.config.precision.router == "fp64" and setup.model.spec.moe:
         raise UsageError("Stock Transformers has no float64 router. Use precision.router=fp32.")
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
-from harnesses.models import hybrid
-from harnesses.models.architecture import check_invariant, expert_count
+from harnesses.limits.models import check_invariant, check_tensor_parallel
 from harnesses.vllm import plugin
 
 CURRENT = "0.35.0"
@@ -184,24 +183,23 @@ def foresee_options(setup: Setup) -> None:
         )
 
 
-def check_model(setup: Setup, architecture: Any) -> None:
-    _check_layout(setup, architecture)
-    side, is_hybrid = setup.side, hybrid.is_hybrid(architecture)
+def check_model(setup: Setup) -> None:
+    _check_layout(setup)
+    side, spec = setup.side, setup.model.spec
     if side.stack == "invariant":
-        check_invariant(architecture)
-        if is_hybrid:
-            hybrid.check_tensor_parallel("generation.layout.tp", side.layout.tp, architecture)
-        if is_hybrid and side.options.get("enable_prefix_caching"):
+        check_invariant(spec)
+        check_tensor_parallel("generation.layout.tp", side.layout.tp, spec)
+        if spec.mamba and side.options.get("enable_prefix_caching"):
             raise UsageError(
                 "The invariant stack for vLLM does not cover cached Mamba prefixes. Set "
                 "generation.options.enable_prefix_caching=false."
             )
-    elif is_hybrid:
+    elif spec.mamba:
         raise UsageError(
             f"{setup.model.name} is a hybrid, which engine=vllm does not load under "
             f"stack={side.stack}. Use generation.stack=invariant."
         )
-    elif expert_count(architecture) and setup.config.precision.router == "fp64":
+    elif spec.moe and setup.config.precision.router == "fp64":
         raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
 
 
@@ -218,8 +216,9 @@ def check_cpu(setup: Setup) -> None:
         )
 
 
-def _check_layout(setup: Setup, architecture: Any) -> None:
-    layout, experts = setup.side.layout, expert_count(architecture)
+def _check_layout(setup: Setup) -> None:
+    layout, spec = setup.side.layout, setup.model.spec
+    experts = spec.experts
     if not experts and layout.ep * layout.etp > 1:
         raise UsageError("The model has no experts. Leave generation.layout.ep and etp at 1.")
     if experts and sorted((layout.ep, layout.etp)) != [1, layout.tp]:
@@ -234,13 +233,13 @@ def _check_layout(setup: Setup, architecture: Any) -> None:
             f"generation.layout.ep={layout.ep} does not divide the model's {experts} experts. "
             "Use a divisor."
         )
-    if (heads := architecture.num_attention_heads) % layout.tp:
+    if (heads := spec.attention.heads) % layout.tp:
         raise UsageError(
             f"generation.layout.tp={layout.tp} does not divide the model's {heads} heads. "
             "Use a divisor."
         )
-    if layout.pp > architecture.num_hidden_layers:
+    if layout.pp > len(spec.layers):
         raise UsageError(
             f"generation.layout.pp={layout.pp} is more than the model's "
-            f"{architecture.num_hidden_layers} layers. Use fewer stages."
+            f"{len(spec.layers)} layers. Use fewer stages."
         )

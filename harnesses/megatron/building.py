@@ -13,15 +13,12 @@ from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
 
 from certify.protocol import Setup
 from harnesses.megatron.compat.layers import torch_norm, widen_bias
-from harnesses.megatron.hybrid import stack_spec
-from harnesses.models.hybrid import is_hybrid
+from harnesses.megatron.hybrid import LETTERS, stack_spec
 
 VOCABULARY_MULTIPLE = 128  # For each TP rank: Megatron's `make_vocab_size_divisible_by`.
 
 
-def build_network(
-    setup: Setup, architecture: Any, config: Any, groups: Any, device: torch.device
-) -> Any:
+def build_network(setup: Setup, config: Any, groups: Any, device: torch.device) -> Any:
     if config.batch_invariant_mode:
         enable_batch_invariant_mode(
             config.batch_invariant_backend, config.batch_invariant_collective
@@ -31,20 +28,24 @@ def build_network(
     # Megatron's own logprobs count the padding, so as in a converted checkpoint there is little.
     invariant = setup.side.stack == "invariant"
     multiple = setup.config.row_slices * (VOCABULARY_MULTIPLE if invariant else 1)
-    if is_hybrid(architecture):
-        kind, spec = HybridModel, stack_spec(architecture, config.transformer_impl, invariant)
-        own = {"hybrid_layer_pattern": architecture.hybrid_override_pattern}
+    spec, own = setup.model.spec, dict[str, Any]()
+    if spec.single_blocks:
+        kind, layers = HybridModel, stack_spec(spec, config.transformer_impl, invariant)
+        own["hybrid_layer_pattern"] = "".join(LETTERS[type(block)] for (block,) in spec.layers)
     else:
-        kind, spec = GPTModel, _block_spec(setup, config, groups)
-        own = _rope_arguments(architecture.rope_parameters)
+        kind, layers = GPTModel, _block_spec(setup, config, groups)
+    if rope := spec.rope:
+        own["position_embedding_type"], own["rotary_base"] = "rope", rope.theta
+        own["rope_scaling"] = rope.kind == "llama3"
+        own["rope_scaling_factor"] = rope.scaling.get("factor", 1.0)
     network = kind(
         config,
-        spec,
-        vocab_size=-(-architecture.vocab_size // multiple) * multiple,
-        max_sequence_length=architecture.max_position_embeddings,
+        layers,
+        vocab_size=-(-spec.vocab_size // multiple) * multiple,
+        max_sequence_length=spec.context,
         pre_process=groups.pp.rank() == 0,
         post_process=groups.pp.rank() == groups.pp.size() - 1,
-        share_embeddings_and_output_weights=architecture.tie_word_embeddings,
+        share_embeddings_and_output_weights=spec.tied,
         pg_collection=groups,
         **own,
     ).to(device, config.params_dtype)
@@ -56,15 +57,6 @@ def build_network(
         if getattr(layer, "is_moe_layer", False):
             widen_bias(layer.mlp.router)
     return network
-
-
-def _rope_arguments(rope: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "position_embedding_type": "rope",
-        "rotary_base": rope["rope_theta"],
-        "rope_scaling": rope["rope_type"] == "llama3",
-        "rope_scaling_factor": rope.get("factor", 1.0),
-    }
 
 
 def _block_spec(setup: Setup, config: Any, groups: Any) -> Any:

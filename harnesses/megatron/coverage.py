@@ -15,6 +15,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.utils import unwrap_model
 from torch.distributed.tensor import DTensor
 
+from certify.core.spec import ModelSpec
 from harnesses.common.forwards import (
     is_patched,
     is_replaced,
@@ -23,12 +24,10 @@ from harnesses.common.forwards import (
     patched_over,
     unknown,
 )
-from harnesses.megatron.hybrid import arithmetic_settings
-from harnesses.models.hybrid import is_hybrid
+from harnesses.megatron.shape import arithmetic_settings
 
 # Settings of a `TransformerConfig` that change a result or a gradient, and the value that we cover.
 COVERED = {
-    "activation_func": torch.nn.functional.silu,
     "activation_func_clamp_value": None,
     "activation_func_tanh_clamp_scale": None,
     "add_bias_linear": False,
@@ -45,7 +44,6 @@ COVERED = {
     "fp32_residual_connection": False,
     "fp4": None,
     "fp8": None,
-    "gated_linear_unit": True,
     "glu_linear_offset": 0,
     "gtp_weight_remat_size": 1,
     "hidden_dropout": 0,
@@ -98,16 +96,15 @@ KNOWN = (
 Place = tuple[str, Any]  # The name of one of our forward passes, and a module that takes it.
 
 
-def uncovered(model: Any, architecture: Any) -> Iterator[str]:
+def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
     """What an unwrapped model has or does that the kernels would leave out."""
     yield from _unknown_modules(model)
-    hybrid = is_hybrid(architecture)
-    if hybrid != isinstance(model, HybridModel):
+    if spec.single_blocks != isinstance(model, HybridModel):
         yield (
-            f"The model is a {type(model).__name__}, but the architecture is "
-            f"{architecture.model_type!r}. Pass the Transformers config of this model."
+            f"The model is a {type(model).__name__}, but the architecture has other layers. "
+            "Pass the Transformers config of this model."
         )
-    for name, value in (COVERED | (arithmetic_settings(architecture) if hybrid else {})).items():
+    for name, value in (COVERED | arithmetic_settings(spec)).items():
         if (found := getattr(model.config, name)) != value and (found or name not in ZERO_IS_OFF):
             yield f"The invariant stack does not cover {name}={found}. Use {value}."
     if (balancing := model.config.moe_router_load_balancing_type) in REROUTING:
@@ -115,7 +112,7 @@ def uncovered(model: Any, architecture: Any) -> Iterator[str]:
             f"The invariant stack does not cover moe_router_load_balancing_type={balancing}. "
             "Use none, or an auxiliary loss."
         )
-    yield from _other_positions(model, architecture)
+    yield from _other_positions(model, spec)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             yield (
@@ -124,13 +121,13 @@ def uncovered(model: Any, architecture: Any) -> Iterator[str]:
             )
 
 
-def _other_positions(model: Any, architecture: Any) -> Iterator[str]:
+def _other_positions(model: Any, spec: ModelSpec) -> Iterator[str]:
     """The kernels take RoPE from the architecture, so the model must have had the same."""
     found: dict[str, Any] = {"RoPE": hasattr(model, "rotary_pos_emb")}
-    wanted: dict[str, Any] = {"RoPE": not is_hybrid(architecture)}
-    if found["RoPE"] and wanted["RoPE"]:
+    wanted: dict[str, Any] = {"RoPE": spec.rope is not None}
+    if found["RoPE"] and spec.rope:
         found |= {"rotary_base": model.rotary_base, "rotary_percent": model.rotary_percent}
-        wanted |= {"rotary_base": architecture.rope_parameters["rope_theta"], "rotary_percent": 1}
+        wanted |= {"rotary_base": spec.rope.theta, "rotary_percent": 1}
     for name, value in wanted.items():
         if found[name] != value:
             yield (

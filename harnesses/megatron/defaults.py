@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
+from certify.core.spec import Attention, Mamba2
 from certify.protocol import Setup
+from harnesses.common import mamba
 from harnesses.limits.megatron import PAD_EXPERTS
 from harnesses.megatron import fp8
 from harnesses.megatron.compat import layers
-from harnesses.models import hybrid
-from harnesses.models.architecture import head_size
 
 MAX_REQUESTS = 512
 
 
 def default_sections(
-    setup: Setup, architecture: Any, fixed: dict[str, Any], device: torch.device
+    setup: Setup, fixed: dict[str, Any], device: torch.device
 ) -> dict[str, dict[str, Any]]:
     model = _model_defaults(setup, fixed, device)
     if setup.role == "training":
@@ -26,7 +26,7 @@ def default_sections(
             "ddp": sharded | {"grad_reduce_in_fp32": True} | ddp,
             "optimizer": sharded | {"weight_decay": 0.0} | optimizer,
         }
-    inference = _inference_defaults(setup, architecture, fixed)
+    inference = _inference_defaults(setup, fixed)
     if graphs := _graph_defaults(setup, model["transformer_impl"], fixed, device):
         inference["num_cuda_graphs"] = 4
     return {"model": model | graphs, "inference": inference}
@@ -99,25 +99,24 @@ def _graph_defaults(
     return defaults
 
 
-def _inference_defaults(setup: Setup, architecture: Any, fixed: dict[str, Any]) -> dict[str, Any]:
-    side, context = setup.side, architecture.max_position_embeddings
+def _inference_defaults(setup: Setup, fixed: dict[str, Any]) -> dict[str, Any]:
+    side, spec, context = setup.side, setup.model.spec, setup.model.spec.context
     # FlashAttention 2 reads pages of 256 tokens only.
     block = 32 if side.stack == "invariant" or "attention" in side.kernels else 256
     tokens = max(context + 2 * block, MAX_REQUESTS * max(block, 64))
     if setup.timed:
         tokens = max(context, setup.config.bench.cache_tokens(block)) + 2 * block
-    kv_heads = max(1, architecture.num_key_value_heads // side.layout.tp)
-    stage = -(-architecture.num_hidden_layers // side.layout.pp)
+    kv_heads = max(1, spec.attention.kv_heads // side.layout.tp)
+    stage = -(-len(spec.layers) // side.layout.pp)
     unit, state_bytes = 64 * side.layout.tp, 0
     requests = MAX_REQUESTS // unit * unit
-    if is_hybrid := hybrid.is_hybrid(architecture):
-        requests = -(-hybrid.most_requests(setup.config.suite) // unit) * unit
-        asked, pattern = side.options.get("max_requests"), architecture.hybrid_override_pattern
+    if mixers := spec.blocks(Mamba2):
+        requests = -(-mamba.most_requests(setup.config.suite) // unit) * unit
+        asked = side.options.get("max_requests")
         slots = (asked if isinstance(asked, int) else requests) + 1  # One serves idle passes.
-        each = pattern.count(hybrid.MAMBA) * hybrid.state_bytes(architecture, side.layout.tp)
-        state_bytes = slots * each
-        stage = pattern.count(hybrid.ATTENTION)
-    token_bytes = 2 * stage * kv_heads * head_size(architecture) * fixed["params_dtype"].itemsize
+        state_bytes = slots * sum(mamba.state_bytes(it, side.layout.tp) for it in mixers)
+        stage = len(spec.blocks(Attention))
+    token_bytes = 2 * stage * kv_heads * spec.attention.head_size * fixed["params_dtype"].itemsize
     defaults = {
         "block_size_tokens": block,
         "buffer_size_gb": (tokens * token_bytes + state_bytes) / 2**30,
@@ -125,7 +124,7 @@ def _inference_defaults(setup: Setup, architecture: Any, fixed: dict[str, Any]) 
         "max_tokens": 8192 // unit * unit,
         "max_sequence_length": context,
         "enable_chunked_prefill": True,
-        "enable_prefix_caching": not is_hybrid,
+        "enable_prefix_caching": not mixers,
         "gc_mode": "default",
     }
     # A stopwatch cannot tell prefill from decode in passes that overlap.

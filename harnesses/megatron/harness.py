@@ -45,7 +45,6 @@ from harnesses.megatron.settings import resolve
 from harnesses.megatron.timing import time_generation, time_training
 from harnesses.megatron.training import Trainer
 from harnesses.megatron.weights import placements
-from harnesses.models.hybrid import is_hybrid
 from harnesses.models.weights import Weights
 from harnesses.precision.side import apply_recipe
 from harnesses.precision.storage import requantise
@@ -68,11 +67,11 @@ class MegatronHarness(TorchHarness):
     def __init__(self, setup: Setup, progress: Progress) -> None:
         super().__init__(setup, progress)
         limits.check_settings(setup)
-        limits.check_model(setup, self.architecture)
-        if is_hybrid(self.architecture) and not self.invariant:
-            check_own_kernels(setup, self.architecture, self.device)
-        self.chosen = resolve(setup, self.architecture, self.device)
-        self._sharing, self._model_settings = colocate(setup, self.architecture, self.device)
+        limits.check_model(setup)
+        if self.spec.mamba and not self.invariant:
+            check_own_kernels(setup, self.device)
+        self.chosen = resolve(setup, self.device)
+        self._sharing, self._model_settings = colocate(setup, self.device)
         self.settings = self.chosen.as_json() | fp8.model_settings(setup)
         self.unlike_a_job = unlike_a_job(setup, self.chosen)
         self.truncate = sampling.truncate
@@ -98,15 +97,12 @@ class MegatronHarness(TorchHarness):
                 "stopping": True,
                 "preemption": not settings.get("paused_buffer_size_gb"),
                 "chunked_prefill": settings["enable_chunked_prefill"],
-                "prefix_cache": settings["enable_prefix_caching"]
-                and not is_hybrid(self.architecture),
+                "prefix_cache": settings["enable_prefix_caching"] and not self.spec.mamba,
                 "graphs": self.chosen.graphs,
             }
         else:
             packs = self._own_attention or settings["transformer_impl"] != "local"
-            packs &= settings.get("use_mamba_mem_eff_path", True) or not is_hybrid(
-                self.architecture
-            )
+            packs &= settings.get("use_mamba_mem_eff_path", True) or not self.spec.mamba
             features |= {"gradients": True, "packing": packs}
         return frozenset(feature for feature, on in features.items() if on)
 
@@ -129,11 +125,11 @@ class MegatronHarness(TorchHarness):
         with self._stand_ins(), torch.set_grad_enabled(self.setup.role == "training"):
             config = self._model_settings.build("model", TransformerConfig, **self.chosen.fixed)
             groups = make_groups(self.setup)
-            self.network = build_network(self.setup, self.architecture, config, groups, self.device)
+            self.network = build_network(self.setup, config, groups, self.device)
         self._install_kernels()
         apply_recipe(self.setup, self.network)
         self.routers = Routers(self.network, self.invariant, observed=not self.setup.timed)
-        self.placed = fp8.by_storage(self.network, placements(self.network, self.architecture))
+        self.placed = fp8.by_storage(self.network, placements(self.network, self.spec))
         weights = Weights(self.setup.model)
         for name, placement in self.placed.items():
             placement.write(weights.load(name, placement.shape, self.device))

@@ -1,10 +1,9 @@
-"""Nemotron-H in Megatron's `HybridModel`: its settings, its layers, and its Mamba forward pass."""
+"""Megatron's `HybridModel`, whose layers are each one block, and its Mamba forward pass."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
-from megatron.core.activations import squared_relu
 from megatron.core.inference.config import MambaInferenceStateConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.hybrid import hybrid_layer_specs
@@ -17,21 +16,22 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerL
 from megatron.core.transformer.transformer_layer import MoETransformerLayer
 from torch import Tensor
 
+from certify.core.spec import MLP, Attention, Mamba2, ModelSpec, MoE
 from certify.protocol import Setup, UsageError
 from harnesses.common.mamba import Mamba
 from harnesses.kernels import Kernels, StateBatch
 from harnesses.megatron.attention import packed_offsets
 from harnesses.megatron.compat import mamba
 from harnesses.megatron.compat.layers import announce_use, torch_norm
-from harnesses.models import hybrid
-from harnesses.models.architecture import expert_count
+
+LETTERS = {Mamba2: "M", Attention: "*", MLP: "-", MoE: "E"}  # Of a `hybrid_layer_pattern`.
 
 
-def check_own_kernels(setup: Setup, architecture: Any, device: torch.device) -> None:
-    role, stack = setup.role, setup.side.stack
-    gaps = hybrid.gaps(architecture) | {
-        "an epsilon other than 1e-5": architecture.layer_norm_epsilon != mamba.NORM_EPSILON,
-        "a convolution of another width than 4": architecture.conv_kernel != mamba.TAPS,
+def check_own_kernels(setup: Setup, device: torch.device) -> None:
+    role, stack, spec = setup.role, setup.side.stack, setup.model.spec
+    gaps = {
+        "an epsilon other than 1e-5": spec.norm_epsilon != mamba.NORM_EPSILON,
+        "a convolution of another width than 4": spec.blocks(Mamba2)[0].taps != mamba.TAPS,
     }
     if missing := [gap for gap, present in gaps.items() if present]:
         raise UsageError(
@@ -51,42 +51,6 @@ def check_own_kernels(setup: Setup, architecture: Any, device: torch.device) -> 
         )
 
 
-def arithmetic_settings(architecture: Any) -> dict[str, Any]:
-    """Where a hybrid's `TransformerConfig` differs from a GPT's in what a layer computes."""
-    settings = {"gated_linear_unit": False, "activation_func": squared_relu}
-    if not expert_count(architecture):
-        return settings
-    return settings | {
-        "moe_router_score_function": "sigmoid",
-        "moe_router_enable_expert_bias": True,
-        "moe_router_bias_update_rate": 0.0,
-        "moe_router_topk_scaling_factor": architecture.routed_scaling_factor,
-        "moe_shared_expert_intermediate_size": architecture.moe_shared_expert_intermediate_size,
-        "moe_shared_expert_gate": False,
-        "moe_shared_expert_overlap": False,
-    }
-
-
-def shape_settings(architecture: Any, router_dtype: str) -> dict[str, Any]:
-    settings = arithmetic_settings(architecture) | {
-        "is_hybrid_model": True,
-        "layernorm_epsilon": architecture.layer_norm_epsilon,
-        "mamba_num_heads": architecture.mamba_num_heads,
-        "mamba_head_dim": architecture.mamba_head_dim,
-        "mamba_num_groups": architecture.n_groups,
-        "mamba_state_dim": architecture.ssm_state_size,
-    }
-    if not expert_count(architecture):
-        return settings | {"moe_token_dispatcher_type": "alltoall"}
-    return settings | {
-        "num_moe_experts": architecture.n_routed_experts,
-        "moe_router_topk": architecture.num_experts_per_tok,
-        "moe_ffn_hidden_size": architecture.moe_intermediate_size,
-        "moe_router_pre_softmax": not architecture.norm_topk_prob,
-        "moe_router_dtype": router_dtype,
-    }
-
-
 class _FinalNorm:
     """`HybridStack` calls a class to build its last norm, but would keep a function as it is."""
 
@@ -94,36 +58,36 @@ class _FinalNorm:
         return torch_norm(**arguments)
 
 
-def stack_spec(architecture: Any, layers: str, invariant: bool) -> Any:
+def stack_spec(spec: ModelSpec, layers: str, invariant: bool) -> Any:
     """`layers` is Megatron's `transformer_impl`."""
     if layers == "local":
-        return _local_spec(architecture)
+        return _local_spec(spec)
     if layers == "inference_optimized":
         return hybrid_layer_specs.hybrid_inference_stack_spec
-    spec = hybrid_layer_specs.hybrid_stack_spec
+    stack = hybrid_layer_specs.hybrid_stack_spec
     if not invariant:
-        return spec
-    layer = spec.submodules.mamba_layer
-    mixer = _mixer(architecture, layer.submodules.mixer.submodules)
+        return stack
+    layer = stack.submodules.mamba_layer
+    mixer = _mixer(spec, layer.submodules.mixer.submodules)
     layer = replace(layer, submodules=replace(layer.submodules, mixer=mixer))
-    return replace(spec, submodules=replace(spec.submodules, mamba_layer=layer))
+    return replace(stack, submodules=replace(stack.submodules, mamba_layer=layer))
 
 
-def _mixer(architecture: Any, projections: Any) -> Any:
-    return ModuleSpec(mamba.Mixer, {"d_conv": architecture.conv_kernel}, projections)
+def _mixer(spec: ModelSpec, projections: Any) -> Any:
+    return ModuleSpec(mamba.Mixer, {"d_conv": spec.blocks(Mamba2)[0].taps}, projections)
 
 
-def _local_spec(architecture: Any) -> Any:
+def _local_spec(spec: ModelSpec) -> Any:
     """Megatron's own spec needs Transformer Engine. This one takes a GPT's local layers apart."""
     dense = get_gpt_layer_local_spec().submodules
-    sparse = get_gpt_layer_local_spec(expert_count(architecture) or None).submodules
+    sparse = get_gpt_layer_local_spec(spec.experts or None).submodules
     add = dense.mlp_bda
     dense.self_attention.submodules.core_attention = lambda **_: torch.nn.Module()
 
     def layer(kind: type, **parts: Any) -> Any:
         return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**parts))
 
-    mixer = _mixer(architecture, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
+    mixer = _mixer(spec, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
     layers = HybridStackSubmodules(
         mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(torch_norm, mixer, add)),
         attention_layer=layer(
@@ -148,7 +112,7 @@ def state_config(network: Any) -> Any:
 
 def mamba_forward(
     kernels: Kernels,
-    architecture: Any,
+    spec: ModelSpec,
     mixer: Any,
     hidden: Tensor,
     inference_context: Any = None,
@@ -167,5 +131,5 @@ def mamba_forward(
     convolution = mixer.conv1d_weight, mixer.conv1d_bias
     announce_use(mixer.norm)
     layer = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
-    rows = layer.mix(kernels, architecture, projected.transpose(0, 1).flatten(0, 1), batch, states)
+    rows = layer.mix(kernels, spec, projected.transpose(0, 1).flatten(0, 1), batch, states)
     return mixer.out_proj(rows.view(sequences, length, -1).transpose(0, 1))

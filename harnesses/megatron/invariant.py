@@ -13,6 +13,7 @@ from certify.protocol import UsageError
 from harnesses.common import mamba
 from harnesses.common.forwards import autocast_dtype, refuse, replace_forward
 from harnesses.kernels import Kernels
+from harnesses.limits.models import check_invariant
 from harnesses.megatron import coverage
 from harnesses.megatron.attention import check_mask, self_attention, use_attention
 from harnesses.megatron.compat.layers import widen_bias
@@ -20,8 +21,7 @@ from harnesses.megatron.experts import Mixture, pack
 from harnesses.megatron.groups import gatherer
 from harnesses.megatron.hybrid import mamba_forward
 from harnesses.megatron.router import router_forward
-from harnesses.models.architecture import check_invariant, rotary_table
-from harnesses.models.hybrid import is_hybrid
+from harnesses.models.architecture import rotary_table, spec_of
 
 
 def make_invariant(
@@ -40,9 +40,9 @@ def make_invariant(
     chunks = unwrap_model(list(model) if isinstance(model, list | tuple) else [model])
     if not chunks:
         raise UsageError("make_invariant got an empty list. Pass the model's chunks.")
-    check_invariant(architecture)
+    check_invariant(spec := spec_of(architecture))
     for chunk in chunks:  # A refusal changes none of them.
-        refuse(coverage.uncovered(chunk, architecture))
+        refuse(coverage.uncovered(chunk, spec))
     for chunk in chunks:
         groups = chunk.pg_collection
         sizes = slices or groups.tp.size(), expert_slices or groups.expt_tp.size()
@@ -60,14 +60,14 @@ def install(
     model: Any, architecture: Any, kernels: Kernels, slices: int, expert_slices: int
 ) -> set[str]:
     """Return the operators that every forward pass will now call on this rank."""
-    check_invariant(architecture)
-    refuse(coverage.uncovered(model, architecture))
+    check_invariant(spec := spec_of(architecture))
+    refuse(coverage.uncovered(model, spec))
     config, groups = model.config, model.pg_collection
     if slices % groups.tp.size() or expert_slices % groups.expt_tp.size():
         raise ValueError("slices must be a multiple of TP, and expert_slices of expert TP.")
-    forwards, hybrid = Forwards(kernels, config, groups.tp, slices), is_hybrid(architecture)
-    table = None if hybrid else rotary_table(architecture, next(model.parameters()).device)
-    positional = [] if hybrid else ["rope"]
+    forwards = Forwards(kernels, config, groups.tp, slices)
+    table = rotary_table(architecture, next(model.parameters()).device) if spec.rope else None
+    positional = ["rope"] if spec.rope else []
     by_kind: dict[str, Any] = {
         "rms_norm": (forwards.rms_norm, []),
         "column_linear": (forwards.column_linear, []),
@@ -75,7 +75,7 @@ def install(
         "output_layer": (forwards.output_layer, []),
         "mlp": (forwards.mlp, ["swiglu" if config.gated_linear_unit else "squared_relu"]),
         "attention": (partial(self_attention, kernels, table), ["attention", *positional]),
-        "mamba": (partial(mamba_forward, kernels, architecture), mamba.OPERATORS),
+        "mamba": (partial(mamba_forward, kernels, spec), mamba.OPERATORS),
         "router": (partial(router_forward, kernels), ["route"]),
         "mixture": (Mixture(kernels, groups, expert_slices).forward, ["experts", "combine"]),
     }

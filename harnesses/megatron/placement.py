@@ -1,7 +1,6 @@
 """Whether colocated sides use one model, and with which settings."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -11,16 +10,16 @@ from harnesses.megatron.settings import Settings, resolve
 from harnesses.precision.side import sides_agree
 
 
-def colocate(setup: Setup, architecture: Any, device: torch.device) -> tuple[bool, Settings]:
+def colocate(setup: Setup, device: torch.device) -> tuple[bool, Settings]:
     """Whether the sides share a model, and the settings that this side builds its model with.
 
     They share one only if each would build the same. Generation builds a second one otherwise.
     """
     config = setup.config
     if config.placement != "colocated":
-        return False, resolve(setup, architecture, device)
-    generation = resolve(replace(setup, role="generation"), architecture, device)
-    training = resolve(replace(setup, role="training"), architecture, device)
+        return False, resolve(setup, device)
+    generation = resolve(replace(setup, role="generation"), device)
+    training = resolve(replace(setup, role="training"), device)
     # Padded experts stay padded in training, unless our own kernels route them.
     apart = {*GRAPH_SETTINGS, *([PAD_EXPERTS] if setup.side.stack == "invariant" else [])}
     eager = {key: value for key, value in generation.model.items() if key not in apart}

@@ -98,11 +98,11 @@ def _member(example: Enum, text: str) -> str:
     return names[text.lower()]
 
 
-def resolve(setup: Setup, architecture: Any, device: torch.device) -> Settings:
+def resolve(setup: Setup, device: torch.device) -> Settings:
     """Raise `UsageError` for whatever Megatron would refuse or ignore."""
     role = setup.role
-    fixed = fixed_settings(setup, architecture, device) | fp8.model_settings(setup)
-    sections = default_sections(setup, architecture, fixed, device)
+    fixed = fixed_settings(setup, device) | fp8.model_settings(setup)
+    sections = default_sections(setup, fixed, device)
     names = {name: {it.name for it in fields(kind)} for name, kind in SECTIONS[role].items()}
     check_names(setup, names, fixed)
     for name, known in names.items():

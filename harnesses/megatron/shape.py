@@ -1,32 +1,50 @@
-"""The settings of Megatron that follow from a Hugging Face config, the layout and the precision."""
+"""The settings of Megatron that follow from the model, the layout and the precision."""
 
 from typing import Any
 
 import torch
+from megatron.core.activations import squared_relu
 
+from certify.core.spec import ModelSpec
 from certify.protocol import Setup
 from harnesses.common import platform
-from harnesses.megatron.hybrid import shape_settings
-from harnesses.models.architecture import head_size
-from harnesses.models.hybrid import is_hybrid
 
 
-def fixed_settings(setup: Setup, architecture: Any, device: torch.device) -> dict[str, Any]:
-    layout, precision = setup.side.layout, setup.config.precision
-    dtype = platform.DTYPES[precision.dtype]
-    settings = {
-        "num_layers": architecture.num_hidden_layers,
-        "hidden_size": architecture.hidden_size,
-        "ffn_hidden_size": architecture.intermediate_size,
-        "num_attention_heads": architecture.num_attention_heads,
-        "num_query_groups": architecture.num_key_value_heads,
-        "kv_channels": head_size(architecture),
+def arithmetic_settings(spec: ModelSpec) -> dict[str, Any]:
+    """Those that say what a block computes."""
+    activation = torch.nn.functional.silu if spec.gated else squared_relu
+    settings = {"gated_linear_unit": spec.gated, "activation_func": activation}
+    if (moe := spec.moe) and moe.router == "sigmoid":
+        settings |= {
+            "moe_router_score_function": "sigmoid",
+            "moe_router_enable_expert_bias": True,
+            "moe_router_bias_update_rate": 0.0,
+            "moe_router_topk_scaling_factor": moe.scale,
+        }
+    if moe and moe.shared:
+        settings |= {
+            "moe_shared_expert_intermediate_size": moe.shared.width,
+            "moe_shared_expert_gate": False,
+            "moe_shared_expert_overlap": False,
+        }
+    return settings
+
+
+def fixed_settings(setup: Setup, device: torch.device) -> dict[str, Any]:
+    layout, precision, spec = setup.side.layout, setup.config.precision, setup.model.spec
+    dtype, attention, mlp = platform.DTYPES[precision.dtype], spec.attention, spec.mlp or spec.moe
+    settings = arithmetic_settings(spec) | {
+        "num_layers": len(spec.layers),
+        "hidden_size": spec.hidden_size,
+        "ffn_hidden_size": mlp.width if mlp else None,
+        "num_attention_heads": attention.heads,
+        "num_query_groups": attention.kv_heads,
+        "kv_channels": attention.head_size,
         "normalization": "RMSNorm",
-        "qk_layernorm": architecture.model_type.startswith("qwen3"),
-        "gated_linear_unit": True,
-        "activation_func": torch.nn.functional.silu,
+        "layernorm_epsilon": spec.norm_epsilon,
+        "qk_layernorm": attention.qk_norm,
         "add_bias_linear": False,
-        "add_qkv_bias": architecture.model_type == "qwen2",
+        "add_qkv_bias": attention.qkv_bias,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "bf16": dtype == torch.bfloat16,
@@ -41,21 +59,22 @@ def fixed_settings(setup: Setup, architecture: Any, device: torch.device) -> dic
         "expert_tensor_parallel_size": layout.etp,
         "sequence_parallel": layout.sequence_parallel,
     }
-    if is_hybrid(architecture):
-        return settings | shape_settings(architecture, precision.router)
-    settings["layernorm_epsilon"] = architecture.rms_norm_eps
-    if architecture.model_type != "qwen3_moe":
+    if mamba := spec.mamba:
+        settings |= {
+            "is_hybrid_model": True,
+            "mamba_num_heads": mamba.heads,
+            "mamba_head_dim": mamba.head_size,
+            "mamba_num_groups": mamba.groups,
+            "mamba_state_dim": mamba.state_size,
+        }
+    if not (moe := spec.moe):
         return settings | {"moe_token_dispatcher_type": "alltoall"}
-    sparse = [
-        layer not in architecture.mlp_only_layers
-        and (layer + 1) % architecture.decoder_sparse_step == 0
-        for layer in range(architecture.num_hidden_layers)
-    ]
+    if not spec.single_blocks:
+        settings["moe_layer_freq"] = [int(moe in layer) for layer in spec.layers]
     return settings | {
-        "num_moe_experts": architecture.num_experts,
-        "moe_router_topk": architecture.num_experts_per_tok,
-        "moe_ffn_hidden_size": architecture.moe_intermediate_size,
-        "moe_layer_freq": [int(it) for it in sparse],
-        "moe_router_pre_softmax": not architecture.norm_topk_prob,
+        "num_moe_experts": moe.experts,
+        "moe_router_topk": moe.top_k,
+        "moe_ffn_hidden_size": moe.width,
+        "moe_router_pre_softmax": not moe.normalize,
         "moe_router_dtype": precision.router,
     }

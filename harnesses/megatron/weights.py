@@ -8,14 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certify.core.spec import Attention, Block, Mamba2, ModelSpec, MoE
 from harnesses.megatron.compat.fp8 import Fp8Weight
 from harnesses.megatron.compat.layers import expert_weights, norm_weight
 from harnesses.megatron.groups import gather
-from harnesses.models.architecture import head_size
-from harnesses.models.hybrid import is_hybrid
 from harnesses.precision import storage
-
-HYBRID_NAMES = "backbone", "embeddings", "norm_f"
 
 
 @dataclass(frozen=True)
@@ -89,23 +86,25 @@ def _indices(
     return entries[inside].to(device), places[inside].to(device)
 
 
-def placements(network: Any, architecture: Any) -> dict[str, Placement]:
-    groups, vocabulary = network.pg_collection, architecture.vocab_size
-    found, hybrid = {}, is_hybrid(architecture)
-    root, table, norm = HYBRID_NAMES if hybrid else ("model", "embed_tokens", "norm")
+def placements(network: Any, spec: ModelSpec) -> dict[str, Placement]:
+    groups, names, found = network.pg_collection, spec.names, {}
+    table = f"{names.root}.{names.embeddings}.weight"
     if network.pre_process:
         embeddings = network.embedding.word_embeddings.weight
-        found[f"{root}.{table}.weight"] = _plain(embeddings, groups.tp, 0, vocabulary)
+        found[table] = _plain(embeddings, groups.tp, 0, spec.vocab_size)
     for layer in network.decoder.layers:
-        for name, placement in (_hybrid_layer if hybrid else _layer)(layer, groups, architecture):
-            found[f"{root}.layers.{layer.layer_number - 1}.{name}"] = placement
+        path = f"{names.root}.layers.{layer.layer_number - 1}"
+        blocks = spec.layers[layer.layer_number - 1]
+        for block, (norm, name) in zip(blocks, names.blocks, strict=True):
+            found[f"{path}.{norm}.weight"] = _plain(_norm(block, layer))
+            found.update(_block(f"{path}.{name}", block, layer, groups))
     if network.post_process:
-        last = network.decoder.final_norm if hybrid else network.decoder.final_layernorm
-        found[f"{root}.{norm}.weight"] = _plain(last.weight)
+        last = getattr(network.decoder, "final_norm" if spec.single_blocks else "final_layernorm")
+        found[f"{names.root}.{names.final_norm}.weight"] = _plain(last.weight)
         # With tied embeddings, a pipeline's last stage has a copy of them.
         if (head := network.output_layer.weight) is not None:
-            name = "model.embed_tokens" if architecture.tie_word_embeddings else "lm_head"
-            found[f"{name}.weight"] = _plain(head, groups.tp, 0, vocabulary)
+            name = table if spec.tied else "lm_head.weight"
+            found[name] = _plain(head, groups.tp, 0, spec.vocab_size)
     placed = {id(placement.parameter) for placement in found.values()}
     left = [name for name, it in network.named_parameters() if id(it) not in placed and it.numel()]
     if left:
@@ -113,60 +112,45 @@ def placements(network: Any, architecture: Any) -> dict[str, Placement]:
     return found
 
 
-def _layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
-    yield "input_layernorm.weight", _attention_norm(layer)
-    yield from _attention("self_attn", layer, groups, architecture)
-    yield "post_attention_layernorm.weight", _mlp_norm(layer)
-    yield from _feed_forward("mlp", layer, groups)
+def _norm(block: Block, layer: Any) -> Tensor:
+    if isinstance(block, Attention):
+        return norm_weight(layer.input_layernorm, layer.self_attention.linear_qkv)
+    if isinstance(block, Mamba2):
+        return norm_weight(layer.norm, layer.mixer.in_proj)
+    return norm_weight(layer.pre_mlp_layernorm, getattr(layer.mlp, "linear_fc1", None))
 
 
-def _hybrid_layer(layer: Any, groups: Any, architecture: Any) -> Iterator[tuple[str, Placement]]:
-    if hasattr(layer, "mixer"):
-        yield "norm.weight", _plain(norm_weight(layer.norm, layer.mixer.in_proj))
-        yield from _mamba(layer.mixer, groups.tp)
-    elif hasattr(layer.self_attention, "linear_qkv"):
-        yield "norm.weight", _attention_norm(layer)
-        yield from _attention("mixer", layer, groups, architecture)
-    else:
-        yield "norm.weight", _mlp_norm(layer)
-        yield from _feed_forward("mixer", layer, groups)
-        if layer.is_moe_layer:
-            yield "mixer.gate.e_score_correction_bias", _plain(layer.mlp.router.expert_bias)
-            shared = layer.mlp.shared_experts
-            weights = shared.linear_fc1.weight, shared.linear_fc2.weight
-            yield from _mlp("mixer.shared_experts", *weights, groups.tp)
+def _block(path: str, block: Block, layer: Any, groups: Any) -> Iterator[tuple[str, Placement]]:
+    if isinstance(block, Attention):
+        return _attention(path, block, layer.self_attention, groups)
+    if isinstance(block, Mamba2):
+        return _mamba(path, layer.mixer, groups.tp)
+    if isinstance(block, MoE):
+        return _moe(path, block, layer.mlp, groups)
+    return _mlp(path, layer.mlp.linear_fc1.weight, layer.mlp.linear_fc2.weight, groups.tp)
 
 
-def _attention_norm(layer: Any) -> Placement:
-    return _plain(norm_weight(layer.input_layernorm, layer.self_attention.linear_qkv))
-
-
-def _mlp_norm(layer: Any) -> Placement:
-    return _plain(norm_weight(layer.pre_mlp_layernorm, getattr(layer.mlp, "linear_fc1", None)))
-
-
-def _mamba(mixer: Any, group: Any) -> Iterator[tuple[str, Placement]]:
+def _mamba(path: str, mixer: Any, group: Any) -> Iterator[tuple[str, Placement]]:
     for name, fused in {
         "in_proj.weight": mixer.in_proj.weight,
         "conv1d.weight": mixer.conv1d_weight,
         "conv1d.bias": mixer.conv1d_bias,
     }.items():
         pattern = len(fused) * group.size(), 0, len(fused), len(fused)
-        yield f"mixer.{name}", Sectioned(fused, group, 0, *pattern, tuple(fused.partition_sizes))
+        yield f"{path}.{name}", Sectioned(fused, group, 0, *pattern, tuple(fused.partition_sizes))
     for name in "A_log", "D", "dt_bias", "norm.weight":
-        yield f"mixer.{name}", _plain(mixer.get_parameter(name), group)
-    yield "mixer.out_proj.weight", _plain(mixer.out_proj.weight, group, 1)
+        yield f"{path}.{name}", _plain(mixer.get_parameter(name), group)
+    yield f"{path}.out_proj.weight", _plain(mixer.out_proj.weight, group, 1)
 
 
 def _attention(
-    path: str, layer: Any, groups: Any, architecture: Any
+    path: str, block: Attention, attention: Any, groups: Any
 ) -> Iterator[tuple[str, Placement]]:
-    attention = layer.self_attention
     qkv = attention.linear_qkv
     # Each key head comes after its query heads, and before its value head.
-    size, kv_heads = head_size(architecture), architecture.num_key_value_heads
-    queries = size * architecture.num_attention_heads // kv_heads
-    for kind in ("weight", "bias") if layer.config.add_qkv_bias else ("weight",):
+    size, kv_heads = block.head_size, block.kv_heads
+    queries = size * block.heads // kv_heads
+    for kind in ("weight", "bias") if block.qkv_bias else ("weight",):
         for name, start, run in (
             ("q", 0, queries),
             ("k", queries, size),
@@ -178,20 +162,21 @@ def _attention(
                 Placement(getattr(qkv, kind), groups.tp, 0, *pattern),
             )
     yield f"{path}.o_proj.weight", _plain(attention.linear_proj.weight, groups.tp, 1)
-    if layer.config.qk_layernorm:
+    if block.qk_norm:
         yield f"{path}.q_norm.weight", _plain(attention.q_layernorm.weight)
         yield f"{path}.k_norm.weight", _plain(attention.k_layernorm.weight)
 
 
-def _feed_forward(path: str, layer: Any, groups: Any) -> Iterator[tuple[str, Placement]]:
-    mlp = layer.mlp
-    if not layer.is_moe_layer:
-        yield from _mlp(path, mlp.linear_fc1.weight, mlp.linear_fc2.weight, groups.tp)
-        return
+def _moe(path: str, block: MoE, mlp: Any, groups: Any) -> Iterator[tuple[str, Placement]]:
     yield f"{path}.gate.weight", _plain(mlp.router.weight)
     firsts, seconds = (expert_weights(mlp.experts, name) for name in ("linear_fc1", "linear_fc2"))
     for expert, first, second in zip(mlp.local_expert_indices, firsts, seconds, strict=True):
         yield from _mlp(f"{path}.experts.{expert}", first, second, groups.expt_tp)
+    if block.router == "sigmoid":
+        yield f"{path}.gate.e_score_correction_bias", _plain(mlp.router.expert_bias)
+    if block.shared:
+        weights = mlp.shared_experts.linear_fc1.weight, mlp.shared_experts.linear_fc2.weight
+        yield from _mlp(f"{path}.shared_experts", *weights, groups.tp)
 
 
 def _mlp(path: str, first: Tensor, second: Tensor, group: Any) -> Iterator[tuple[str, Placement]]:

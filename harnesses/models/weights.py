@@ -24,13 +24,14 @@ class Weights:
 
     def load(self, name: str, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """Return the tensor in the dtype that it is stored in."""
-        tied = self.model.config.get("tie_word_embeddings") and not self.stores(name)
-        if name == "lm_head.weight" and tied:
+        spec = self.model.spec
+        if name == "lm_head.weight" and spec.tied and not self.stores(name):
             name = "model.embed_tokens.weight"
         if self.model.synthetic_seed is not None:
             return synthetic_tensor(self.model.synthetic_seed, name, shape, device)
-        if not self.stores(name) and self.stores(renamed := name.replace("backbone.", "model.")):
-            name = renamed  # A hybrid that was saved under Transformers' names.
+        renamed = name.replace(f"{spec.names.root}.", "model.")
+        if not self.stores(name) and self.stores(renamed):
+            name = renamed  # It was saved under Transformers' names.
         if not self.stores(name):
             raise UsageError(f"{self.model.name} has no tensor {name}. Is it complete?")
         tensor = self._files[name].get_tensor(name)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from harnesses.models.architecture import expert_count, head_size
-from harnesses.models.hybrid import is_hybrid
-from harnesses.tracing.hybrid import layer_steps
+from certify.core.spec import ModelSpec
+from harnesses.blocks import BLOCKS
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Site:
     transposed: Callable[[Any], bool] | None = None
 
 
-def model_points(config: Any) -> list[Point]:
+def model_points(spec: ModelSpec) -> list[Point]:
     """Each point comes after all that it depends on."""
     points: list[Point] = []
     latest: dict[str, int] = {}
@@ -46,58 +45,22 @@ def model_points(config: Any) -> list[Point]:
         points.append(Point(layer, name, operator, inputs, columns))
         latest[name] = len(points) - 1
 
-    queries = config.num_attention_heads * head_size(config)
-    keys = config.num_key_value_heads * head_size(config)
+    # The names of each block's input, and of its norm.
+    entries = [("input", "attention_norm"), ("residual", "mlp_norm")]
+    if spec.single_blocks:
+        entries = [("input", "norm")]
     stream = ""
-    for layer in range(config.num_hidden_layers + 1):
-        add("input", "residual" if layer else "embedding", stream)
-        if layer == config.num_hidden_layers:
-            break
-        if is_hybrid(config):
-            for step in layer_steps(config, layer):
+    for layer, blocks in enumerate(spec.layers):  # noqa: B007
+        for block, (name, norm) in zip(blocks, entries, strict=True):
+            add(name, "residual" if stream else "embedding", stream)
+            add(norm, "rms_norm", name)
+            for step in BLOCKS[type(block)].steps(block, norm):
                 add(*step)
-            stream = f"input {points[-1].name}"
-            continue
-        add("attention_norm", "rms_norm", "input")
-        for name, columns in ("q", queries), ("k", keys), ("v", keys):
-            add(name, "linear", "attention_norm", columns)
-        normed = "_norm" if config.model_type.startswith("qwen3") else ""
-        if normed:
-            add("q_norm", "rms_norm", "q", queries)
-            add("k_norm", "rms_norm", "k", keys)
-        add("q_rope", "rope", f"q{normed}", queries)
-        add("k_rope", "rope", f"k{normed}", keys)
-        add("attention", "attention", "q_rope k_rope v", queries)
-        add("o", "row_parallel_linear", "attention")
-        add("residual", "residual", "input o")
-        add("mlp_norm", "rms_norm", "residual")
-        if has_experts(config, layer):
-            add("route", "route", "mlp_norm")
-            add("expert_up", "grouped_linear", "mlp_norm route")
-            add("expert_activation", "swiglu", "expert_up route")
-            add("expert_down", "grouped_linear", "expert_activation")
-            add("moe", "combine", "expert_down")
-            stream = "residual moe"
-        else:
-            add("gate", "linear", "mlp_norm", config.intermediate_size)
-            add("up", "linear", "mlp_norm", config.intermediate_size)
-            add("activation", "swiglu", "gate up", config.intermediate_size)
-            add("down", "row_parallel_linear", "activation")
-            stream = "residual down"
+            stream = f"{name} {points[-1].name}"
+    layer = len(spec.layers)
+    add("input", "residual", stream)
     add("final_norm", "rms_norm", "input")
     add("logits", "linear", "final_norm")
     add("logprobs", "logprobs", "logits")
     add("processed", "logprobs", "logits")
     return points
-
-
-def has_experts(config: Any, layer: int) -> bool:
-    if not hasattr(config, "num_experts_per_tok"):
-        return False
-    sparse = (layer + 1) % getattr(config, "decoder_sparse_step", 1) == 0
-    return sparse and layer not in (getattr(config, "mlp_only_layers", None) or ())
-
-
-def expert_shape(config: Any) -> tuple[int, int]:
-    """The number of experts, and the inner size of each."""
-    return expert_count(config), getattr(config, "moe_intermediate_size", config.intermediate_size)

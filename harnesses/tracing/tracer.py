@@ -17,12 +17,10 @@ from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
 from harnesses.common.recorder import RowKeys
 from harnesses.kernels import Kernels
-from harnesses.models.architecture import head_size
-from harnesses.models.hybrid import is_hybrid
-from harnesses.tracing import hybrid
+from harnesses.tracing import fused
 from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import by_expert, hash_routing, hash_rows, tensors
-from harnesses.tracing.points import Site, expert_shape, model_points
+from harnesses.tracing.points import Site, model_points
 
 IN_LAYER = re.compile(r"(.*\blayers\.(\d+))\.(.+)")
 ACTIVATIONS = "swiglu", "squared_relu"
@@ -53,8 +51,8 @@ def _in_pass_order(
 class Tracer:
     def __init__(self, harness: TorchHarness, sites: Any, watched: dict[int, int]) -> None:
         self.sites = sites
-        self.harness, self.watched, self.config = harness, watched, harness.architecture
-        self.points = model_points(self.config)
+        self.harness, self.watched, self.spec = harness, watched, harness.spec
+        self.points = model_points(self.spec)
         self.numbers = {(point.layer, point.name): n for n, point in enumerate(self.points)}
         self.tp = harness.setup.side.layout.tp
         self.tp_rank, *self.replica = harness.coordinates()
@@ -96,7 +94,7 @@ class Tracer:
                 layer = getattr(modules[match[1]], "layer_number", int(match[2]) + 1) - 1
                 site = sites.LAYER.get(match[3])
             else:
-                layer, site = self.config.num_hidden_layers, sites.HEAD.get(path.split(".")[-1])
+                layer, site = len(self.spec.layers), sites.HEAD.get(path.split(".")[-1])
             if site:
                 identity = site.needs and not hasattr(module, site.needs)
                 yield path, module, layer, replace(site, outputs=()) if identity else site
@@ -145,7 +143,7 @@ class Tracer:
             self._record_routing(tensors(result), path)
             return
         for name, value in zip(site.outputs, tensors(result), strict=False):
-            for part, columns in self._unfuse(name, value).items():
+            for part, columns in fused.unfuse(self.spec, self.tp, name, value).items():
                 self.record(part, columns, path)
 
     def kernel(
@@ -164,11 +162,11 @@ class Tracer:
         if operator == "rope" and self.rotated < 2:
             self.record(("q_rope", "k_rope")[self.rotated], result.detach(), block)
             self.rotated += 1
-        elif name := hybrid.MAMBA_RESULTS.get(operator):
+        elif name := fused.MAMBA_RESULTS.get(operator):
             assert self.harness.recorder is not None
             batch = Call.bind(operator, args, kwargs).arguments["batch"]
-            rows = hybrid.in_pass_order(result.detach(), batch, self.harness.recorder.keys)
-            for part, columns in self._unfuse(name, rows).items():
+            rows = fused.in_pass_order(result.detach(), batch, self.harness.recorder.keys)
+            for part, columns in fused.unfuse(self.spec, self.tp, name, rows).items():
                 self.record(part, columns, block)
         elif operator == "route":
             self._record_routing(tensors(result), self.path)
@@ -189,7 +187,7 @@ class Tracer:
         if self.frame is None or (number := self.numbers.get((self.layer, name))) is None:
             return
         whole = self.points[number].columns
-        width = value.numel() // len(self.frame.keys) if whole else self.config.hidden_size
+        width = value.numel() // len(self.frame.keys) if whole else self.spec.hidden_size
         if not width or value.numel() % width or (whole or width) % width:
             return
         shards = (whole or width) // width
@@ -216,14 +214,15 @@ class Tracer:
             if ids.dtype == torch.bool:
                 hashes = hash_rows(probs[index] * ids[index])
             else:
-                hashes = hash_routing(probs[index], ids[index], expert_shape(self.config)[0])
+                hashes = hash_routing(probs[index], ids[index], self.spec.experts)
             self._store(number, columns, hashes, {"module": module, "dtype": probs.dtype})
             self.recorded(number, probs, index)
 
     def _record_slots(self, experts: Call, operator: str, result: Tensor, module: str) -> None:
         """Inside `experts`, rows are sorted by expert. Only a rank that holds them all is read."""
-        ids, (count, inner) = experts.arguments["ids"], expert_shape(self.config)
-        whole = experts.arguments["w2"].shape == (count, self.config.hidden_size, inner)
+        assert self.spec.moe is not None
+        ids, count, inner = experts.arguments["ids"], self.spec.moe.experts, self.spec.moe.width
+        whole = experts.arguments["w2"].shape == (count, self.spec.hidden_size, inner)
         if not whole or result.shape[:-1].numel() != ids.numel():
             return
         if not (found := self._locate(len(ids))):
@@ -242,25 +241,6 @@ class Tracer:
         number = self.numbers[self.layer, name]
         self._store(number, columns, hashes, {"module": module, "dtype": result.dtype})
         self.recorded(number, rows, slots)
-
-    def _unfuse(self, name: str, value: Tensor) -> dict[str, Tensor]:
-        config, size = self.config, head_size(self.config)
-        if is_hybrid(config) and (parts := hybrid.unfuse(config, name, value)):
-            return parts
-        if name == "gate_up":
-            return dict(zip(("gate", "up"), value.chunk(2, -1), strict=True))
-        if name == "qkv":
-            keys = max(1, config.num_key_value_heads // self.tp) * size
-            widths = [config.num_attention_heads // self.tp * size, keys, keys]
-        elif name == "grouped_qkv":
-            widths = [config.num_attention_heads // config.num_key_value_heads * size, size, size]
-        else:
-            return {name: value}
-        if value.shape[-1] % sum(widths):
-            return {}
-        return dict(
-            zip("qkv", value.unflatten(-1, (-1, sum(widths))).split(widths, -1), strict=True)
-        )
 
     def _locate(self, count: int) -> tuple[Tensor, slice] | None:
         """The watched ones among a tensor's `count` rows, and their columns of the frame."""
@@ -317,7 +297,7 @@ class Tracer:
         columns = {(request, position): n for n, (_, request, position) in enumerate(rows.tolist())}
         heads = [path for path, _ in self.harness.network.named_modules()]
         head = next((p for p in heads if p.endswith(("lm_head", "output_layer"))), None)
-        self.about[self.numbers[self.config.num_hidden_layers, "logits"]] = {"module": head}
+        self.about[self.numbers[len(self.spec.layers), "logits"]] = {"module": head}
         for request, completion in zip(job.requests, outcome.completions, strict=True):
             if completion is None or request.id not in self.watched:
                 continue
@@ -325,7 +305,7 @@ class Tracer:
             places = np.array([columns.get((request.id, at - 1), -1) for at in request.positions])
             for name, field in RESULTS.items():
                 number, values = (
-                    self.numbers[self.config.num_hidden_layers, name],
+                    self.numbers[len(self.spec.layers), name],
                     getattr(completion, field),
                 )
                 hashes[number, places[places >= 0]] = values.view(f"<i{values.itemsize}")[

@@ -11,7 +11,6 @@ from torch import Tensor
 from certify.protocol import Job, Shown
 from harnesses.base import TorchHarness
 from harnesses.tracing import _engine_sites
-from harnesses.tracing.points import expert_shape
 from harnesses.tracing.tracer import Tracer
 
 Values = dict[tuple[int, str], Tensor]  # [positions, width], by a point's layer and name.
@@ -44,7 +43,7 @@ class Keeper(Tracer):
         if point.name == "route":
             assert self._choices is not None
             choices = self._choices.flatten(0, -2)[index]
-            values = by_expert(values, choices, expert_shape(self.config)[0])
+            values = by_expert(values, choices, self.spec.experts)
         elif point.name == "expert_down":
             values = values.float().sum(1)
         elif index.dim() > 1:  # The reference's experts show nothing of their insides.

@@ -16,7 +16,6 @@ from transformers.utils import chat_template_utils
 from certify.protocol import UsageError
 from harnesses.common.forwards import is_one_of
 from harnesses.limits.transformers import OLDEST, check_release
-from harnesses.models.hybrid import is_hybrid
 
 ATTENTION = "certify_invariant"
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
@@ -25,20 +24,10 @@ MODULE_KINDS = {
     "RMSNorm": ("weight", "variance_epsilon"),
     "RotaryEmbedding": (),
     "Mamba2Mixer": ("in_proj", "conv1d", "A_log", "D", "dt_bias", "norm", "out_proj", "layer_idx"),
-    "NemotronHMLP": ("up_proj", "down_proj"),
-    "NemotronHExperts": ("up_proj", "down_proj"),
-    "MLP": ("gate_proj", "up_proj", "down_proj"),
+    "MLP": ("up_proj", "down_proj"),
     "TopKRouter": ("weight", "top_k"),
-    "Experts": ("gate_up_proj", "down_proj"),
+    "Experts": ("down_proj",),
 }
-# What Transformers calls a GraniteMoE tensor in memory, and what its checkpoints call it.
-GRANITE_NAMES = {
-    "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
-    "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
-    "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
-}
-# The tensors that a hybrid's checkpoints keep under `backbone`, where Transformers has `model`.
-BACKBONE = re.compile(r"^model(?=\.(embeddings|norm_f|layers\.\d+\.(norm|mixer))\.)")
 
 
 def check_version() -> None:
@@ -123,40 +112,22 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in known else "past_key_values"
 
 
-def router_normalizes(config: Any) -> bool:
-    """GraniteMoE takes its softmax over the chosen experts, which is the same thing."""
-    return config.model_type == "granitemoe" or config.norm_topk_prob
-
-
-def router_probs(config: Any, logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """What a stock router would have given the experts `ids`."""
-    sigmoid = is_hybrid(config)
-    probs = (logits.float().sigmoid() if sigmoid else logits.float().softmax(-1)).gather(1, ids)
-    if router_normalizes(config):
-        probs = probs / probs.sum(-1, keepdim=True)
-    return probs * config.routed_scaling_factor if sigmoid else probs
-
-
 def router_output(
-    config: Any, probs: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor | None = None
+    router: Any, probs: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor | None = None
 ) -> tuple[Any, ...]:
     """In the order that the block expects. Only a loss reads the logits."""
-    return (ids, probs, logits) if _ids_come_first(config.model_type) else (logits, probs, ids)
+    return router_parts(router, (logits, probs, ids))
 
 
-def router_parts(config: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
+def router_parts(router: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
     """A router's (logits, probs, ids)."""
-    return output[::-1] if _ids_come_first(config.model_type) else output
+    return output[::-1] if _ids_come_first(type(router).forward) else output
 
 
 @cache
-def _ids_come_first(model_type: str) -> bool:
-    """In older releases, GraniteMoE's router returns its results the other way round."""
-    if model_type != "granitemoe":
-        return False
-    from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeTopKRouter
-
-    return not re.search(r"return \w*logits", inspect.getsource(GraniteMoeTopKRouter.forward))
+def _ids_come_first(forward: Callable[..., Any]) -> bool:
+    """In older releases, some routers return their results the other way round."""
+    return bool(re.search(r"return \w*ind(ex|ices),", inspect.getsource(forward)))
 
 
 def drop_hub_kernels(model: Any) -> None:

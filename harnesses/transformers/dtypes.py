@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certify.core.spec import ModelSpec
 from harnesses.common.forwards import autocast_dtype
-from harnesses.models.hybrid import is_hybrid
 from harnesses.transformers.coverage import unwrap
 
 
@@ -17,11 +17,11 @@ def cast(weight: Any) -> Any:
     return weight.to(dtype)
 
 
-def follow_dtypes(model: Any) -> None:
+def follow_dtypes(model: Any, spec: ModelSpec) -> None:
     """Keep the residual stream in the dtype that the layers compute in."""
     base = model.base_model
     model.get_input_embeddings().register_forward_hook(_cast_embeddings)
-    for module in *base.layers, base.norm_f if is_hybrid(model.config) else base.norm:
+    for module in *base.layers, getattr(base, spec.names.final_norm):
         unwrap(module).register_forward_pre_hook(_narrow)
 
 

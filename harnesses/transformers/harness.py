@@ -24,7 +24,6 @@ from harnesses.common.grpo import MasterAdam, clipped_loss
 from harnesses.common.readout import OUR_DRAW
 from harnesses.common.recorder import Recorder
 from harnesses.limits import transformers as limits
-from harnesses.models.hybrid import is_hybrid
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
 from harnesses.transformers import compat
@@ -51,7 +50,7 @@ class TransformersHarness(TorchHarness):
         compat.check_version()
         super().__init__(setup, progress)
         limits.check_settings(setup)
-        limits.check_model(setup, self.architecture)
+        limits.check_model(setup)
         self.truncate = compat.warp
         if setup.role == "generation":
             self.unlike_a_job = [OUR_DRAW, "certify's decoding loop stands in for generate()"]
@@ -61,12 +60,11 @@ class TransformersHarness(TorchHarness):
         self.prefixes = PrefixCache() if can_rearrange(self.architecture) else None
         if self.prefixes is None:
             # The invariant Mamba layer skips padding, so its rows can be moved, though not cut.
-            movable = self.invariant and is_hybrid(self.architecture)
+            movable = self.invariant and self.spec.mamba
             lost = {"prefix_cache"} if movable else limits.FULL_ATTENTION_ONLY
             features = self.capabilities.features - lost
             self.capabilities = replace(self.capabilities, features=features)
-        routes = hasattr(self.architecture, "num_experts_per_tok")
-        if routes and not self.invariant and not is_hybrid(self.architecture):
+        if (moe := self.spec.moe) and moe.router == "softmax" and not self.invariant:
             self.substitutions.append("stock Transformers routes in the model's dtype, not float32")
 
     def load(self, beside: Any = None) -> None:

@@ -1,20 +1,22 @@
 """Install the invariant kernels into one Transformers model."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from certify.core.spec import ModelSpec, MoE
+from harnesses.common import mamba
 from harnesses.common.forwards import refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.route import router_logits
-from harnesses.models.architecture import check_invariant, rotary_table
-from harnesses.models.hybrid import is_hybrid
+from harnesses.limits.models import check_invariant
+from harnesses.models.architecture import rotary_table, spec_of
 from harnesses.transformers import compat, coverage
 from harnesses.transformers.attention import find_tokens, invariant_attention, positions_of
 from harnesses.transformers.dtypes import cast, follow_dtypes
-from harnesses.transformers.hybrid import HybridForwards, narrow_routers
+from harnesses.transformers.mamba import MambaMixer
 
 
 def make_invariant(model: Any) -> None:
@@ -46,23 +48,23 @@ def install(
     """Return the operators that every forward pass will now call."""
     compat.check_version()
     refuse(coverage.uncovered(model))
-    check_invariant(model.config)
+    check_invariant(spec := spec_of(model.config))
     refuse(coverage.tensor_parallel(model))
     compat.drop_hub_kernels(model)
-    forwards = Forwards(kernels, model.config, slices, router_dtype)
+    forwards = Forwards(kernels, model.config, spec, slices, router_dtype)
     by_kind: dict[str, Any] = {
         "Linear": (forwards.linear, ["linear"]),
         "RowParallel": (forwards.row_parallel_linear, ["row_parallel_linear"]),
         "RMSNorm": (forwards.rms_norm, ["rms_norm"]),
         "RotaryEmbedding": (forwards.rotary, ["rope"]),
-        "MLP": (forwards.mlp, ["swiglu"]),
+        "MLP": (forwards.mlp, ["swiglu" if spec.gated else "squared_relu"]),
+        "Mamba2Mixer": (MambaMixer(kernels, spec).forward, mamba.OPERATORS),
         "TopKRouter": (forwards.router, ["route"]),
         "Experts": (forwards.experts, ["experts", "combine"]),
     }
-    if is_hybrid(model.config):
-        by_kind |= HybridForwards(kernels, model.config).by_kind()
-        narrow_routers(model)
-    else:
+    if spec.moe and spec.moe.router == "sigmoid":
+        _narrow_routers(model)
+    if spec.rope:
         compat.let_rotary_be_a_function(model)
     operators = {"attention"}
     for name, module in model.named_modules():
@@ -75,8 +77,16 @@ def install(
             operators.update(called)
     compat.use_attention(model, invariant_attention)
     model.base_model.register_forward_pre_hook(forwards.describe_batch, with_kwargs=True)
-    follow_dtypes(model)
+    follow_dtypes(model, spec)
     return operators
+
+
+def _narrow_routers(model: Any) -> None:
+    """Megatron keeps a router's weight in the model's dtype, and newer Transformers in float32."""
+    dtype = model.get_input_embeddings().weight.dtype
+    for module in model.modules():
+        if compat.module_kind(module) == "TopKRouter":
+            module.weight.data = module.weight.data.to(dtype)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
@@ -89,10 +99,15 @@ class Forwards:
 
     kernels: Kernels
     config: Any
+    spec: ModelSpec
     slices: int
     router_dtype: torch.dtype
     tables: dict[torch.device, torch.Tensor] = field(default_factory=dict)
     asked_for_router_logits: bool = False
+
+    @cached_property
+    def moe(self) -> MoE:
+        return self.spec.blocks(MoE)[0]
 
     def describe_batch(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         inputs = compat.by_name(model, args, kwargs)
@@ -135,23 +150,29 @@ class Forwards:
         return rotate, None
 
     def mlp(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        activated = self.kernels.swiglu(_rows(module.gate_proj(x)), _rows(module.up_proj(x)))
+        if hasattr(module, "gate_proj"):
+            activated = self.kernels.swiglu(_rows(module.gate_proj(x)), _rows(module.up_proj(x)))
+        else:
+            activated = self.kernels.squared_relu(_rows(module.up_proj(x)))
         return module.down_proj(activated.unflatten(0, x.shape[:-1]))
 
     def router(self, module: Any, x: torch.Tensor, **forced: torch.Tensor) -> tuple[Any, ...]:
         rows, weight, options = _rows(x), cast(module.weight), dict[str, Any](forced)
-        if is_hybrid(self.config):
+        if self.moe.router == "sigmoid":
             options["sigmoid_bias"] = module.e_score_correction_bias
-            options["scale"] = self.config.routed_scaling_factor
-        choice = module.top_k, compat.router_normalizes(self.config), self.router_dtype
+            options["scale"] = self.moe.scale
+        choice = module.top_k, self.moe.normalize, self.router_dtype
         probs, ids = self.kernels.route(rows, weight, *choice, **options)
         # A checkpointed layer must be recomputed as it ran, whatever later passes asked for.
         wanted = self.asked_for_router_logits or torch.is_grad_enabled()
         logits = router_logits(rows, weight, torch.float32) if wanted else None
-        return compat.router_output(self.config, probs, ids, logits)
+        return compat.router_output(module, probs, ids, logits)
 
     def experts(
         self, module: Any, x: torch.Tensor, ids: torch.Tensor, probs: torch.Tensor
     ) -> torch.Tensor:
-        weights = cast(module.gate_up_proj), cast(module.down_proj)
-        return self.kernels.combine(self.kernels.experts(x, ids, probs, *weights))
+        if self.moe.activation == "swiglu":  # A replacement for `experts` need take no other.
+            rest = [cast(module.gate_up_proj), cast(module.down_proj)]
+        else:
+            rest = [cast(module.up_proj), cast(module.down_proj), self.moe.activation]
+        return self.kernels.combine(self.kernels.experts(x, ids, probs, *rest))

@@ -1,14 +1,15 @@
 """Build a Transformers model and give it its weights."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from certify.core.spec import Names
 from certify.protocol import Model, Progress, UsageError
-from harnesses.models.architecture import read_architecture
-from harnesses.models.hybrid import is_hybrid
+from harnesses.models.architecture import read_architecture, spec_of
 from harnesses.models.weights import Weights
 from harnesses.transformers import compat
 
@@ -46,7 +47,7 @@ def empty_model(model: Model, dtype: torch.dtype, device: torch.device, **option
     """A model whose parameters are still on the meta device."""
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(read_architecture(model), dtype=dtype, **options)
-    if not is_hybrid(network.config):  # It has `rope_theta`, but applies no RoPE.
+    if model.spec.rope:
         compat.rebuild_rotary(network, device)
     return network
 
@@ -73,32 +74,37 @@ def read_parameter(
     """Assemble a parameter, named as in memory, from the tensors of a checkpoint."""
     if weights.stores(name):
         return weights.load(name, shape, device)
-    parts = [weights.load(*part, device) for part in _checkpoint_parts(name, shape)]
+    stored = _checkpoint_parts(weights.model.spec.names, name, shape)
+    parts = [weights.load(*part, device) for part in stored]
     return parts[0] if len(parts) == 1 else torch.cat(parts).view(*shape)
 
 
 def checkpoint_views(network: Any) -> dict[str, torch.Tensor]:
     """Views of the model's own memory, under the names that a checkpoint gives them."""
     views: dict[str, torch.Tensor] = {}
+    names = spec_of(network.config).names
     # Tied parameters come once, and buffers that a checkpoint lacks (RoPE's) not at all.
     tensors = {
         id(it): (name, it) for name, it in reversed(network.state_dict(keep_vars=True).items())
     }
     for name, tensor in tensors.values():
-        parts = _checkpoint_parts(name, tensor.shape)
+        parts = _checkpoint_parts(names, name, tensor.shape)
         pieces = tensor.detach().view(len(parts), *parts[0][1])
         views |= {part: piece for (part, _), piece in zip(parts, pieces, strict=True)}
     return views
 
 
-def _checkpoint_parts(name: str, shape: Sequence[int]) -> list[tuple[str, Sequence[int]]]:
+def _checkpoint_parts(
+    names: Names, name: str, shape: Sequence[int]
+) -> list[tuple[str, Sequence[int]]]:
     """The names and shapes of the tensors that lie end to end in one parameter."""
-    for in_memory, stored in compat.GRANITE_NAMES.items():
-        name = name.replace(in_memory, stored)
-    name = compat.BACKBONE.sub("backbone", name)
+    name = re.sub(r"^model\b", names.root, name).replace(".router.", f".{names.router}.")
     owner, _, leaf = name.rpartition(".")
     if not owner.endswith(".experts"):
         return [(name, shape)]
+    if names.stacked_experts:
+        stack = names.stacked_experts[leaf == "down_proj"]
+        return [(f"{owner.removesuffix('.experts')}.{stack}.weight", shape)]
     parts = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
     experts, rows, columns = shape
     return [

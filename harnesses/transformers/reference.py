@@ -27,8 +27,7 @@ from certify.protocol import (
 )
 from harnesses.common import platform
 from harnesses.common.readout import Readout
-from harnesses.models.architecture import expert_count, read_architecture
-from harnesses.models.hybrid import is_hybrid
+from harnesses.models.architecture import read_architecture
 from harnesses.models.weights import Weights
 from harnesses.precision.yardstick import RoundedLinears
 from harnesses.tracing.points import model_points
@@ -53,7 +52,7 @@ class Reference:
         compat.check_version()
         self.config, self.model, self.progress = config, model, progress
         self.device = platform.choose_device(config.device)
-        self.architecture = read_architecture(model)
+        self.architecture, self.spec = read_architecture(model), model.spec
         self.tokenizer = _load_tokenizer(model)
 
     def on_cpu(self) -> bool:
@@ -72,13 +71,12 @@ class Reference:
                 sources.append(GenerationConfig.from_pretrained(self.model.folder))
         named = [getattr(it, f"{name}_token_id", None) for name in SPECIAL for it in sources]
         ids = [id for it in named for id in (it if isinstance(it, list) else [it])]
-        known = (id for id in ids if isinstance(id, int) and 0 <= id < self.architecture.vocab_size)
+        known = (id for id in ids if isinstance(id, int) and 0 <= id < self.spec.vocab_size)
         return list(dict.fromkeys(known))
 
     def limits(self) -> tuple[int, int, int]:
         """The size of the vocabulary, the longest sequence, and the number of experts."""
-        config = self.architecture
-        return config.vocab_size, config.max_position_embeddings, expert_count(config)
+        return self.spec.vocab_size, self.spec.context, self.spec.experts
 
     def substitutions(self) -> list[str]:
         if self.tokenizer is None:
@@ -89,7 +87,7 @@ class Reference:
 
     def encode_text(self, text: str) -> list[int]:
         if self.tokenizer is None:
-            return [byte % self.architecture.vocab_size for byte in text.encode()]
+            return [byte % self.spec.vocab_size for byte in text.encode()]
         return self.tokenizer.encode(text)
 
     def encode_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
@@ -118,7 +116,7 @@ class Reference:
         """Hold each operator of a trainer to float32, and stock's own at the run's dtype too."""
         (request,), dtype = job.requests, self.config.precision.dtype
         trainer = assemble([it.values for it in shown], len(request.sequence))
-        operators = {(it.layer, it.name): it.operator for it in model_points(self.architecture)}
+        operators = {(it.layer, it.name): it.operator for it in model_points(self.spec)}
         stock: Values = {}
         errors: list[OperatorErrors] = []
 
@@ -130,7 +128,7 @@ class Reference:
             if name == "expert_down" or (name == "moe" and (layer, "expert_down") not in trainer):
                 operator = "experts"
             pair = trainer[point], stock.pop(point)
-            inside = layer if layer < self.architecture.num_hidden_layers else None
+            inside = layer if layer < len(self.spec.layers) else None
             errors.append(OperatorErrors(operator, inside, *_row_errors(name, exact, *pair)))
 
         # A stock trainer may round attention's scores, as only the eager implementation does.
@@ -139,7 +137,7 @@ class Reference:
         passes: list[tuple[Dtype, Listener]] = [(dtype, keep), ("fp32", measure)]
         for precision, listener in passes:
             network = self._network(precision, **options)
-            Retrace(network, trainer, listener)
+            Retrace(network, self.spec, trainer, listener)
             results += self._score(network, job, precision)
         scored = next(it.completion for it in shown if it.completion)
         for name in "logprobs", "processed":
@@ -158,8 +156,7 @@ class Reference:
         embeddings = network.get_input_embeddings()
         fill(embeddings, paths[embeddings], weights, self.device)
         compat.follow_time_step_limit(network)
-        norm = base.norm_f if is_hybrid(self.architecture) else base.norm
-        for module in *base.layers, norm, network.lm_head:
+        for module in *base.layers, getattr(base, self.spec.names.final_norm), network.lm_head:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
         return network
@@ -167,7 +164,7 @@ class Reference:
     @torch.no_grad()
     def _score(self, network: Any, job: Job, dtype: Dtype) -> list[Completion]:
         fp8 = self.model.fp8.get("training") if dtype != "fp32" else None
-        readout = Readout(job.sampling, self.architecture.vocab_size, kernels=None)
+        readout = Readout(job.sampling, self.spec.vocab_size, kernels=None)
         with RoundedLinears(network, fp8) if fp8 else nullcontext():
             completions, _ = teacher_force(Forward(network), job.requests, readout)
         self.progress(job.tokens)

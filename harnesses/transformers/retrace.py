@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from harnesses.models.hybrid import is_hybrid
-from harnesses.tracing import hybrid
+from certify.core.spec import ModelSpec
+from harnesses.tracing.fused import unfuse
 from harnesses.tracing.hashes import tensors
-from harnesses.tracing.points import Site, expert_shape
+from harnesses.tracing.points import Site
 from harnesses.tracing.tracer import IN_LAYER
 from harnesses.tracing.values import Values, by_expert
 from harnesses.transformers import sites
@@ -26,13 +26,13 @@ LAYER = sites.LAYER | {"mixer.norm": Site(("scan", None))}
 class Retrace:
     """At each point in `trainer`, `listener` gets the network's value, which is then replaced."""
 
-    def __init__(self, network: Any, trainer: Values, listener: Listener) -> None:
-        self.config, self.trainer, self.listener = network.config, trainer, listener
+    def __init__(self, network: Any, spec: ModelSpec, trainer: Values, listener: Listener) -> None:
+        self.spec, self.trainer, self.listener = spec, trainer, listener
         for path, module in network.named_modules():
             if match := IN_LAYER.fullmatch(path):
                 layer, site = int(match[2]), LAYER.get(match[3])
             else:
-                layer, site = self.config.num_hidden_layers, sites.HEAD.get(path.split(".")[-1])
+                layer, site = len(spec.layers), sites.HEAD.get(path.split(".")[-1])
             if path.endswith(".experts"):
                 module.register_forward_pre_hook(partial(self._route, layer))
                 module.register_forward_hook(partial(self._leave, layer, ("expert_down",)))
@@ -47,8 +47,7 @@ class Retrace:
 
     def _leave(self, layer: int, names: tuple[str, ...], module: Any, _: Any, result: Any) -> None:
         for name, value in zip(names, tensors(result), strict=False):
-            parts = hybrid.unfuse(self.config, name, value) if is_hybrid(self.config) else None
-            for part, columns in (parts or {name: value}).items():
+            for part, columns in unfuse(self.spec, 1, name, value).items():
                 self._replace((layer, part), columns)
 
     def _replace(self, point: tuple[int, str], value: Tensor) -> None:
@@ -61,6 +60,6 @@ class Retrace:
         x, ids, probs = inputs
         if (theirs := self.trainer.get((layer, "route"))) is None:
             return None
-        self.listener((layer, "route"), by_expert(probs, ids, expert_shape(self.config)[0]))
+        self.listener((layer, "route"), by_expert(probs, ids, self.spec.experts))
         shares, chosen = theirs.to(x.device).topk(ids.shape[1])
         return x, chosen.to(ids.dtype), shares.to(probs.dtype)

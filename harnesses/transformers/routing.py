@@ -3,6 +3,9 @@
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
+from certify.core.spec import MoE
 from harnesses.base import TorchHarness
 from harnesses.transformers import compat
 
@@ -15,16 +18,22 @@ def watch_routers(harness: TorchHarness) -> None:
 
 
 def _after_router(harness: TorchHarness, layer: int, router: Any, inputs: Any, output: Any) -> Any:
-    recorder, config = harness.recorder, harness.architecture
-    if recorder is None:
+    recorder, moe = harness.recorder, harness.spec.moe
+    if recorder is None or moe is None:
         return output
-    logits, _, ids = compat.router_parts(config, output)
+    logits, _, ids = compat.router_parts(router, output)
     if recorder.job.replay is not None:
         ids = recorder.replayed(layer, ids)
         if harness.invariant:
             output = router.forward(*inputs, ids=ids)
         else:
-            probs = compat.router_probs(config, logits, ids)
-            output = compat.router_output(config, probs.to(output[1].dtype), ids)
+            probs = _stock_probs(moe, logits.float(), ids).to(output[1].dtype)
+            output = compat.router_output(router, probs, ids)
     recorder.routed(layer, ids)
     return output
+
+
+def _stock_probs(moe: MoE, logits: Tensor, ids: Tensor) -> Tensor:
+    """What a stock router would have given the experts `ids`."""
+    probs = (logits.sigmoid() if moe.router == "sigmoid" else logits.softmax(-1)).gather(1, ids)
+    return (probs / probs.sum(-1, keepdim=True) if moe.normalize else probs) * moe.scale

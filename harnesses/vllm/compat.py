@@ -27,12 +27,10 @@ MODULE_KINDS = {
     "RMSNorm": ("rms_norm", ("weight", "variance_epsilon")),
     "SiluAndMul": ("swiglu", ()),
     "Attention": ("attention", ("impl",)),
-    "Qwen3MoeSparseMoeBlock": ("mixture", ("gate", "experts")),
-    "GraniteMoeMoE": ("mixture", ("gate", "experts")),
-    "NemotronHMoE": ("mixture", ("gate", "experts", "shared_experts")),
-    "NemotronHMLP": ("squared_relu", ("up_proj", "down_proj")),
     "MambaMixer2": ("mamba", ("in_proj", "conv1d", "A", "D", "dt_bias", "norm", "out_proj")),
 }
+# Each model has classes of its own for these kinds, so they are known by their children.
+BLOCK_KINDS = {"mixture": {"gate", "experts"}, "squared_relu": {"up_proj", "down_proj", "act_fn"}}
 
 
 def check_model_runner(config: Any) -> None:
@@ -82,7 +80,10 @@ def module_kind(module: torch.nn.Module) -> str | None:
         if name in ancestry:
             require(module, *attributes)
             return kind
-    return None
+    children = {name for name, _ in module.named_children()}
+    if "gate_proj" in children:  # A gated MLP from Transformers, which has the same three.
+        return None
+    return next((kind for kind, names in BLOCK_KINDS.items() if names <= children), None)
 
 
 def normalises_heads(module: torch.nn.Module) -> bool:

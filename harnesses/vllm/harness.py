@@ -12,7 +12,6 @@ from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Wor
 from harnesses.base import Coordinates, TorchHarness
 from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
-from harnesses.models.architecture import expert_count
 from harnesses.models.weights import Weights
 from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
@@ -49,7 +48,7 @@ class VllmHarness(TorchHarness):
             invariant.use(self._arithmetic)
         compat.inspect_models_in_process()
         compat.skip_foreign_warmup()
-        with settings.engine_config(setup, self.architecture) as config:
+        with settings.engine_config(setup) as config:
             compat.check_model_runner(config)
             self.capabilities = replace(
                 self.capabilities,
@@ -59,7 +58,7 @@ class VllmHarness(TorchHarness):
                 most_rows=config.scheduler_config.max_num_batched_tokens,
                 most_tokens=config.model_config.max_model_len,
             )
-        chosen = settings.defaults(setup, self.architecture).keys() - setup.side.options.keys()
+        chosen = settings.defaults(setup).keys() - setup.side.options.keys()
         self.unlike_a_job = [
             OUR_DRAW,
             "certify steps the engine in each rank's process, without vLLM's executors or server",
@@ -71,8 +70,8 @@ class VllmHarness(TorchHarness):
 
     def _check_settings(self) -> None:
         limits.check_settings(self.setup)
-        limits.check_model(self.setup, self.architecture)
-        if expert_count(self.architecture) and not self.invariant:
+        limits.check_model(self.setup)
+        if self.spec.moe and not self.invariant:
             self.substitutions.append("vLLM's own router scores in its own dtype, not float32")
         if self.device.type == "cpu":
             limits.check_version("the CPU platform", limits.CURRENT)
@@ -98,13 +97,13 @@ class VllmHarness(TorchHarness):
 
         if self.setup.rank.count > 1:
             self.join_ranks()
-        with settings.engine_config(self.setup, self.architecture) as config:
+        with settings.engine_config(self.setup) as config:
             if self.shares_gpus:
                 settings.do_without_peers(config)
             config.device_config.device = self.device  # A lone rank's executor takes its index.
             weights.load_with(partial(self._fill, config.scheduler_config.max_num_batched_tokens))
             self.engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
-        self._pieces = weights.find_pieces(self.network, self.architecture)
+        self._pieces = weights.find_pieces(self.network, self.spec)
         self._internals = compat.Internals(self.engine)
         if self.setup.timed:
             self._timer = timing.Timer(self.engine, self._internals, self.device)
@@ -125,16 +124,15 @@ class VllmHarness(TorchHarness):
         self.network, source = network, Weights(self.setup.model)
 
         def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, piece in find_pieces(network, self.architecture).items():
+            for name, piece in find_pieces(network, self.spec).items():
                 yield name, source.load(name, piece.shape, self.device)
                 self.progress(0)
 
         network.load_weights(tensors())
         if self.setup.timed:
             return
-        if expert_count(self.architecture):
-            top_k = self.architecture.num_experts_per_tok
-            self._routes = RouteLog(network, most_rows, top_k, self.device)
+        if moe := self.spec.moe:
+            self._routes = RouteLog(network, most_rows, moe.top_k, self.device)
         if self.invariant:
             parts = network, getattr(network, "logits_processor", None)
             self._watched = [WatchedCalls(part, self.watch) for part in parts if part is not None]

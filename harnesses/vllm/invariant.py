@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from certify.core.spec import Attention, ModelSpec, MoE
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
+from harnesses.limits.models import check_invariant, check_tensor_parallel
 from harnesses.limits.vllm import CURRENT, check_version
-from harnesses.models import hybrid
-from harnesses.models.architecture import MODEL_TYPES, check_invariant
+from harnesses.models.architecture import spec_of
 from harnesses.vllm import compat, coverage, logprobs
 from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
 
@@ -86,12 +87,8 @@ def _refuse_other_kernels(arguments: Any) -> None:
 def _check(config: Any, arithmetic: Arithmetic) -> None:
     model, parallel = config.model_config, config.parallel_config
     architecture = model.hf_config
-    if architecture.model_type not in MODEL_TYPES:
-        raise UsageError(
-            f"The invariant stack does not cover model_type {architecture.model_type!r}. "
-            f"Use one of {', '.join(MODEL_TYPES)}."
-        )
-    check_invariant(architecture)
+    check_invariant(spec := spec_of(architecture))
+    check_tensor_parallel("tensor_parallel_size", parallel.tensor_parallel_size, spec)
     gaps = {
         "quantization": model.quantization,
         "a quantised cache": config.cache_config.cache_dtype != "auto",
@@ -108,15 +105,14 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
         ),
         "microbatches (enable_dbo)": parallel.use_ubatching,
     }
-    if hybrid.is_hybrid(architecture):
-        states, tp = config.cache_config, parallel.tensor_parallel_size
-        hybrid.check_tensor_parallel("tensor_parallel_size", tp, architecture)
+    if spec.mamba:
+        states = config.cache_config
         gaps |= {
             "cached Mamba prefixes (enable_prefix_caching)": states.enable_prefix_caching,
             "a mamba_ssm_cache_dtype other than float32": states.mamba_ssm_cache_dtype != "float32",
             "a mamba_cache_dtype of its own": states.mamba_cache_dtype not in ("auto", "float32"),
             "use_replayssm": states.use_replayssm,
-            "a pipeline stage without attention or experts": _has_a_bare_stage(config),
+            "a pipeline stage without attention or experts": _has_a_bare_stage(config, spec),
         }
     if model.is_moe:
         gaps |= {
@@ -144,14 +140,14 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
             )
 
 
-def _has_a_bare_stage(config: Any) -> bool:
+def _has_a_bare_stage(config: Any, spec: ModelSpec) -> bool:
     """vLLM builds each stage of a hybrid around both."""
     from vllm.distributed.utils import get_pp_indices
 
-    pattern = config.model_config.hf_config.hybrid_override_pattern
+    pattern = [type(block) for (block,) in spec.layers]
     count = config.parallel_config.pipeline_parallel_size
     stages = (pattern[slice(*get_pp_indices(len(pattern), it, count))] for it in range(count))
-    needed = {hybrid.ATTENTION, hybrid.MOE} & set(pattern)
+    needed = {Attention, MoE} & set(pattern)
     return any(needed - set(stage) for stage in stages)
 
 
@@ -163,8 +159,8 @@ def _splits(config: Any) -> tuple[int, int]:
 
 
 def _prepare(runner: Any) -> None:
-    if hybrid.is_hybrid(runner.vllm_config.model_config.hf_config):
-        importlib.import_module("harnesses.vllm.hybrid")
+    if spec_of(runner.vllm_config.model_config.hf_config).mamba:
+        importlib.import_module("harnesses.vllm.mamba")
 
 
 def _install(runner: Any) -> None:
@@ -178,6 +174,7 @@ def _install(runner: Any) -> None:
     forwards = Layers(
         kernels,
         config.model_config.hf_config,
+        spec_of(config.model_config.hf_config),
         row_slices=_arithmetic.row_slices or tp,
         expert_slices=_arithmetic.expert_slices or etp,
         router_dtype=_arithmetic.router_dtype,

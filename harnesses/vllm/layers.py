@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
 
+from certify.core.spec import ModelSpec, MoE
 from certify.protocol import UsageError
 from harnesses.common import mamba
 from harnesses.common.forwards import Invariant, refuse, replace_forward
@@ -15,8 +16,7 @@ from harnesses.kernels import Kernels
 from harnesses.kernels.fusions import add_rms_norm, attention_into, rms_norm_rope
 from harnesses.kernels.stack import may_fuse
 from harnesses.models.architecture import rotary_table
-from harnesses.models.hybrid import is_hybrid
-from harnesses.transformers.compat import let_rotary_be_a_function, router_normalizes
+from harnesses.transformers.compat import let_rotary_be_a_function
 from harnesses.vllm import compat, coverage
 from harnesses.vllm.attention import PagedAttention
 from harnesses.vllm.precision import plain
@@ -32,6 +32,7 @@ OPERATORS = {
 class Layers:
     kernels: Kernels
     config: Any
+    spec: ModelSpec
     row_slices: int  # Of K, over all ranks.
     expert_slices: int
     router_dtype: torch.dtype
@@ -40,7 +41,7 @@ class Layers:
     def install(self, network: Any) -> set[str]:
         """Return the operators that every forward pass will now call."""
         refuse(coverage.uncovered(network))
-        table: Any = None if is_hybrid(self.config) else rotary_table(self.config, self.device)
+        table: Any = rotary_table(self.config, self.device) if self.spec.rope else None
         operators = set() if table is None else {"rope"}
         for module in list(network.modules()):
             kind = compat.module_kind(module)
@@ -50,12 +51,9 @@ class Layers:
                 module.quant_method.apply = Invariant(self.head)
                 compat.replace(network.logits_processor, "scale", 1.0)
             elif kind == "mamba":
-                module.kernels = self.kernels
+                module.kernels, module.spec = self.kernels, self.spec
             elif kind == "mixture":
-                if is_hybrid(self.config):  # On some devices, vLLM widens this router.
-                    gate, dtype = module.gate.weight, module.shared_experts.up_proj.params_dtype
-                    gate.data = gate.data.to(dtype)
-                module.forward = Invariant(self.mixture, module, compat.local_experts(module)[0])
+                self._install_moe(self.spec.blocks(MoE)[0], module)
             elif kind is not None:
                 replace_forward(module, getattr(self, kind))
             if kind is not None:
@@ -79,6 +77,12 @@ class Layers:
             )
         module.impl.attend = Invariant(attention_into, self.kernels)
 
+    def _install_moe(self, moe: MoE, block: Any) -> None:
+        if moe.router == "sigmoid":  # On some devices, vLLM widens this router.
+            gate = block.gate.weight
+            gate.data = gate.data.to(compat.routed_experts(block).w2_weight.dtype)
+        block.forward = Invariant(self.mixture, moe, block, compat.local_experts(block)[0])
+
     def linear(self, module: Any, x: Tensor) -> Any:
         return _as_linear_output(module, x, self.kernels.linear(_rows(x), *_parameters(module)))
 
@@ -89,8 +93,7 @@ class Layers:
 
     def head(self, module: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         logits = self.kernels.linear(x, module.weight, bias)
-        # GraniteMoE's definition divides, where vLLM multiplies by the reciprocal.
-        divisor = getattr(self.config, "logits_scaling", 1)
+        divisor = self.spec.logits_divisor  # vLLM would multiply by the reciprocal.
         return logits if divisor == 1 else logits / divisor
 
     def rms_norm(self, module: Any, x: Tensor, residual: Tensor | None = None) -> Any:
@@ -103,7 +106,7 @@ class Layers:
     def self_attention(
         self, module: Any, table: Tensor, positions: Tensor, hidden_states: Tensor
     ) -> Tensor:
-        """Qwen3's, in which each head's norm and rotation share a launch."""
+        """Each head's norm and rotation share a launch."""
         if not may_fuse(self.kernels, "rms_norm", "rope"):  # A tracer watches the norms' modules.
             return type(module).forward(module, positions, hidden_states)
 
@@ -123,13 +126,12 @@ class Layers:
     def squared_relu(self, mlp: Any, x: Tensor) -> Tensor:
         return mlp.down_proj(self.kernels.squared_relu(mlp.up_proj(x)[0]))[0]
 
-    def mixture(self, block: Any, first_expert: int, x: Tensor) -> Tensor:
-        top_k, normalize = self.config.num_experts_per_tok, router_normalizes(self.config)
-        route, activation = self.kernels.route, "swiglu"
-        if hybrid := is_hybrid(self.config):
-            bias, scale = block.gate.e_score_correction_bias, self.config.routed_scaling_factor
-            route, activation = partial(route, sigmoid_bias=bias.data, scale=scale), "squared_relu"
-        probs, ids = route(x, block.gate.weight, top_k, normalize, self.router_dtype)
+    def mixture(self, moe: MoE, block: Any, first_expert: int, x: Tensor) -> Tensor:
+        route, activation = self.kernels.route, moe.activation
+        if moe.router == "sigmoid":
+            bias = block.gate.e_score_correction_bias.data
+            route = partial(route, sigmoid_bias=bias, scale=moe.scale)
+        probs, ids = route(x, block.gate.weight, moe.top_k, moe.normalize, self.router_dtype)
         if capture := block.experts.router.capture_fn:
             capture(ids)
         local = compat.routed_experts(block)
@@ -145,7 +147,7 @@ class Layers:
             # Each slot is zero on all ranks but one, so the order of this sum does not matter.
             outputs = get_tp_group().all_reduce(_rows(outputs)).view(outputs.shape)
         routed = self.kernels.combine(outputs)
-        return routed + block.shared_experts(x) if hybrid else routed
+        return routed + block.shared_experts(x) if moe.shared else routed
 
 
 class Rotary(torch.nn.Module):

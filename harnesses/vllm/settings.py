@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from certify.core.spec import Attention, Mamba2
 from certify.protocol import Feature, Setup, UsageError
+from harnesses.common.mamba import most_requests, state_bytes
 from harnesses.common.platform import DTYPES
 from harnesses.limits import vllm as limits
-from harnesses.models import hybrid
-from harnesses.models.architecture import head_size
 from harnesses.vllm import plugin
 
 LOAD_FORMAT = limits.FIXED["load_format"]
@@ -31,14 +31,14 @@ def set_environment(setup: Setup, on_cpu: bool) -> None:
 
 
 @contextmanager
-def engine_config(setup: Setup, architecture: Any) -> Iterator[Any]:
+def engine_config(setup: Setup) -> Iterator[Any]:
     """A `VllmConfig`, whose model is a lone config.json for as long as the context lasts."""
     with tempfile.TemporaryDirectory(prefix="certify-vllm-") as folder:
         Path(folder, "config.json").write_text(json.dumps(setup.model.config))
-        yield _create_config(setup, architecture, folder)
+        yield _create_config(setup, folder)
 
 
-def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
+def _create_config(setup: Setup, folder: str) -> Any:
     from vllm.engine.arg_utils import EngineArgs
 
     layout, options = setup.side.layout, setup.side.engine_options
@@ -55,7 +55,7 @@ def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
         fixed["distributed_executor_backend"] = RankExecutor
     limits.check_names(options, [field.name for field in dataclasses.fields(EngineArgs)])
     try:
-        return EngineArgs(**defaults(setup, architecture) | options | fixed).create_engine_config()
+        return EngineArgs(**defaults(setup) | options | fixed).create_engine_config()
     except UsageError:
         raise
     except (ValueError, TypeError, AttributeError, KeyError, NotImplementedError) as error:
@@ -63,9 +63,9 @@ def _create_config(setup: Setup, architecture: Any, folder: str) -> Any:
         raise UsageError(f"vLLM refuses this model, layout or options: {reason}") from None
 
 
-def defaults(setup: Setup, architecture: Any) -> dict[str, Any]:
+def defaults(setup: Setup) -> dict[str, Any]:
     """Where certify's differ from vLLM's."""
-    chosen = DEFAULTS | _hybrid_defaults(setup, architecture) | _memory(setup, architecture)
+    chosen = DEFAULTS | _mamba_defaults(setup) | _memory(setup)
     if setup.side.options.get("enable_chunked_prefill") is False:
         del chosen["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
     if setup.timed:  # A stopwatch cannot tell prefill from decode in passes that overlap.
@@ -116,12 +116,12 @@ def effective(setup: Setup, config: Any) -> dict[str, Any]:
     }
 
 
-def _memory(setup: Setup, architecture: Any) -> dict[str, Any]:
+def _memory(setup: Setup) -> dict[str, Any]:
     """vLLM would fill the device with its cache, and leave nothing to the trainer."""
     config, layout, options = setup.config, setup.side.layout, setup.side.engine_options
     if {"gpu_memory_utilization", "kv_cache_memory_bytes"} & options.keys():
         return {}
-    longest = architecture.max_position_embeddings  # The cache must hold one such sequence.
+    longest = setup.model.spec.context  # The cache must hold one such sequence.
     if isinstance(asked := options.get("max_model_len"), int) and asked > 0:
         longest = asked
     elif config.suite != "full" and config.prompts is None:
@@ -129,10 +129,10 @@ def _memory(setup: Setup, architecture: Any) -> dict[str, Any]:
     tokens = max(longest, 0 if config.suite == "quick" else CACHE_TOKENS) + 1024
     if setup.timed:
         tokens = max(longest, config.bench.cache_tokens(options.get("block_size") or 16)) + 1024
-    layers = -(-architecture.num_hidden_layers // layout.pp)
-    size = layers * tokens * _token_bytes(setup, architecture)
-    if hybrid.is_hybrid(architecture):
-        size = _hybrid_bytes(setup, architecture, tokens)
+    layers = -(-len(setup.model.spec.layers) // layout.pp)
+    size = layers * tokens * _token_bytes(setup)
+    if setup.model.spec.mamba:
+        size = _mamba_bytes(setup, tokens)
     # With the cache's size given, the share is only what has to be free at the start.
     return {
         "max_model_len": longest,
@@ -141,32 +141,33 @@ def _memory(setup: Setup, architecture: Any) -> dict[str, Any]:
     }
 
 
-def _hybrid_defaults(setup: Setup, architecture: Any) -> dict[str, Any]:
+def _mamba_defaults(setup: Setup) -> dict[str, Any]:
     """vLLM grows its blocks until one holds a Mamba state. The suites need that size beforehand."""
-    if not hybrid.is_hybrid(architecture):
+    if not (block := setup.model.spec.mamba):
         return {}
-    state = hybrid.state_bytes(architecture, setup.side.layout.tp)
+    state = state_bytes(block, setup.side.layout.tp)
     return {
-        "block_size": -(-state // (64 * _token_bytes(setup, architecture))) * 64,
+        "block_size": -(-state // (64 * _token_bytes(setup))) * 64,
         "enable_prefix_caching": False,
-        "max_num_seqs": hybrid.most_requests(setup.config.suite),
+        "max_num_seqs": most_requests(setup.config.suite),
     }
 
 
-def _hybrid_bytes(setup: Setup, architecture: Any, tokens: int) -> int:
+def _mamba_bytes(setup: Setup, tokens: int) -> int:
     """Each request holds a block in every layer, and vLLM pads the layers to equal groups."""
     asked = {key: it for key, it in setup.side.engine_options.items() if isinstance(it, int)}
-    chosen = _hybrid_defaults(setup, architecture) | asked
-    counts = [architecture.hybrid_override_pattern.count(it) for it in hybrid.CACHED]
+    chosen = _mamba_defaults(setup) | asked
+    counts = [len(setup.model.spec.blocks(kind)) for kind in (Attention, Mamba2)]
     attention, mamba = (-(-count // min(counts)) * min(counts) for count in counts)
     held = (chosen["max_num_seqs"] + 1) * chosen["block_size"] * (attention + mamba)
-    return (held + attention * tokens) * _token_bytes(setup, architecture)
+    return (held + attention * tokens) * _token_bytes(setup)
 
 
-def _token_bytes(setup: Setup, architecture: Any) -> int:
+def _token_bytes(setup: Setup) -> int:
     """Of one token's keys and values, in one layer on one rank."""
-    heads = -(-architecture.num_key_value_heads // setup.side.layout.tp)
-    return 2 * heads * head_size(architecture) * DTYPES[setup.config.precision.dtype].itemsize
+    block = setup.model.spec.attention
+    heads = -(-block.kv_heads // setup.side.layout.tp)
+    return 2 * heads * block.head_size * DTYPES[setup.config.precision.dtype].itemsize
 
 
 def _graph_mode(config: Any) -> str:

@@ -11,7 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from harnesses.models.hybrid import is_hybrid
+from certify.core.spec import ModelSpec, Names
 from harnesses.vllm import compat
 from harnesses.vllm.settings import LOAD_FORMAT
 
@@ -54,28 +54,26 @@ def load_with(load: Callable[[Any], None]) -> None:
     register_model_loader(LOAD_FORMAT)(Loader)
 
 
-def find_pieces(network: Any, config: Any) -> dict[str, Piece]:
+def find_pieces(network: Any, spec: ModelSpec) -> dict[str, Piece]:
     """By checkpoint name. A head that is tied to the embeddings has no name of its own."""
     pieces: dict[str, Piece] = {}
     for path, parameter in network.named_parameters():
         owner, _, leaf = path.rpartition(".")
-        if ".experts." not in path and not (owner == "lm_head" and config.tie_word_embeddings):
-            pieces |= _dense(owner, network.get_submodule(owner), leaf, parameter.data, config)
+        if ".experts." not in path and not (owner == "lm_head" and spec.tied):
+            pieces |= _dense(owner, network.get_submodule(owner), leaf, parameter.data, spec)
     for path, module in network.named_modules():
         if compat.module_kind(module) == "mixture":
-            pieces |= _experts(path, module, config)
-    if is_hybrid(config):
-        return {_hybrid_name(name): piece for name, piece in pieces.items()}
-    return pieces
+            pieces |= _experts(path, module, spec.names)
+    return {_stored_name(spec.names, name): piece for name, piece in pieces.items()}
 
 
-def _hybrid_name(name: str) -> str:
-    name = re.sub(r"^model\.", "backbone.", name).replace("embed_tokens", "embeddings")
-    return re.sub(r"\.A$", ".A_log", name)
+def _stored_name(names: Names, name: str) -> str:
+    name = re.sub(r"^model\b", names.root, name).replace("embed_tokens", names.embeddings)
+    return re.sub(r"\.A$", ".A_log", name).replace(".gate.", f".{names.router}.")
 
 
 def _dense(
-    path: str, module: Any, leaf: str, local: Tensor, config: Any
+    path: str, module: Any, leaf: str, local: Tensor, spec: ModelSpec
 ) -> Iterator[tuple[str, Piece]]:
     parent, _, name = path.rpartition(".")
     if name == "qkv_proj":
@@ -93,22 +91,21 @@ def _dense(
     elif name == "up_proj" or path.endswith((".mixer", ".mixer.norm")):
         yield f"{path}.{leaf}", _sharded(local, 0)
     elif name in ("embed_tokens", "lm_head"):
-        yield f"{path}.{leaf}", Piece(local, (config.vocab_size, local.shape[1]), 0)
+        yield f"{path}.{leaf}", Piece(local, (spec.vocab_size, local.shape[1]), 0)
     elif compat.module_kind(module) == "row_parallel_linear" and leaf == "weight":
         yield f"{path}.{leaf}", _sharded(local, 1)
     else:
-        path = path.replace("block_sparse_moe.gate", "block_sparse_moe.router.layer")
         yield f"{path}.{leaf}", Piece(local, tuple(local.shape))
 
 
-def _experts(path: str, block: Any, config: Any) -> Iterator[tuple[str, Piece]]:
+def _experts(path: str, block: Any, names: Names) -> Iterator[tuple[str, Piece]]:
     experts = compat.routed_experts(block)
     first, second = experts.w13_weight.data, experts.w2_weight.data
     split = experts.expert_map is None  # Every rank has a slice of each expert, not whole ones.
-    if config.model_type == "granitemoe":
+    if stacks := names.stacked_experts:
         halves = (second.shape[2],) * 2 if split else ()
-        yield f"{path}.input_linear.weight", _sharded(first, 1 if split else 0, sections=halves)
-        yield f"{path}.output_linear.weight", _sharded(second, 2 if split else 0)
+        yield f"{path}.{stacks[0]}.weight", _sharded(first, 1 if split else 0, sections=halves)
+        yield f"{path}.{stacks[1]}.weight", _sharded(second, 2 if split else 0)
         return
     for index, expert in enumerate(compat.local_experts(block)):
         *gate, up = first[index].split(second.shape[2])  # Squared ReLU has no gate.

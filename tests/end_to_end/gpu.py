@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from harnesses.models.presets import PRESETS
+from certify.families import presets
 from tests.end_to_end.command import run
 
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.slow]
@@ -18,9 +18,11 @@ def needs(*distributions):
 
 def slim(folder, preset):
     """A preset's widths, with a vocabulary and experts that leave room for Adam."""
-    experts = {"num_experts": 16} if "num_experts" in PRESETS[preset] else {}
+    experts = {"num_experts": 16} if "num_experts" in presets()[preset] else {}
     (model := folder / "model").mkdir()
-    (model / "config.json").write_text(json.dumps(PRESETS[preset] | experts | {"vocab_size": 8192}))
+    (model / "config.json").write_text(
+        json.dumps(presets()[preset] | experts | {"vocab_size": 8192})
+    )
     return f"model.name={model}", "model.weights=synthetic"
 
 

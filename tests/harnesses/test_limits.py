@@ -1,6 +1,5 @@
 """Where `check` foresees what an engine's own code decides, the two agree."""
 
-import json
 from dataclasses import fields
 
 import pytest
@@ -9,13 +8,10 @@ from certify.check.refusals import Refusals
 from certify.core.errors import UsageError
 from certify.inputs.model import resolve_model
 from certify.loading import resolve
-from certify.protocol import Model, Rank, Setup
+from certify.protocol import Rank, Setup
 from certify.running.support import check_capabilities
 from harnesses import limits
-from harnesses.limits.outline import DEFAULTS, HYBRID_DEFAULTS, outline
 from harnesses.megatron import MegatronHarness, settings
-from harnesses.models.architecture import MODEL_TYPES, read_architecture
-from harnesses.models.presets import PRESETS
 from harnesses.transformers import TransformersHarness
 from tests.certify.frameworks.nemo_rl.samples import model_folder
 from tests.harnesses.vllm.forked import apart
@@ -133,22 +129,3 @@ def test_a_models_variants_are_foreseen(tmp_path, preset, changes, runs):
     }
     for engine, opens in engines.items():
         assert compare(opens, "training", engine, model) == (runs, runs)
-
-
-@pytest.mark.parametrize("kind", MODEL_TYPES)
-def test_an_outline_has_the_defaults_of_transformers(kind):
-    model = Model(kind, {"model_type": kind, "hybrid_override_pattern": "M*"}, None, 0)
-    real = read_architecture(model)
-    defaults = HYBRID_DEFAULTS if kind == "nemotron_h" else DEFAULTS
-    assert {name: getattr(real, name) for name in defaults} == defaults
-
-
-@pytest.mark.parametrize("name", PRESETS)
-def test_an_outline_has_all_that_the_checks_read(name):
-    """`check` would pass over a check that reads anything else."""
-    saved = json.loads(read_architecture(Model(name, PRESETS[name], None, 0)).to_json_string())
-    for described in PRESETS[name], saved:
-        model = Model(name, described, None, 0)
-        for engine in limits.megatron, limits.transformers, limits.vllm:
-            config = resolve(None, [f"model.name={name}"]).config
-            engine.check_model(Setup(config, "generation", model), outline(model))

@@ -5,8 +5,8 @@ import os
 
 import torch
 
+from certify.families import presets
 from harnesses import kernels
-from harnesses.models.presets import PRESETS
 from harnesses.transformers import TransformersHarness
 from tests.faults.arithmetic import attention_where, norm_rounded_twice
 from tests.faults.engines import Straying
@@ -158,7 +158,7 @@ class WrongUnderLeftPadding(TransformersHarness):
 def with_yarn(folder):
     """The settings for `tiny-dense` with its context extended fourfold."""
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
-    config = PRESETS["tiny-dense"] | {"rope_parameters": rope | {"rope_theta": 1e6}}
+    config = presets()["tiny-dense"] | {"rope_parameters": rope | {"rope_theta": 1e6}}
     (model := folder / "yarn").mkdir()
     (model / "config.json").write_text(json.dumps(config))
     return f"model.name={model}", "model.weights=synthetic"

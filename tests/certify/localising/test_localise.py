@@ -5,7 +5,7 @@ import pickle
 from unittest import mock
 
 import certify.localising
-from harnesses.models.presets import PRESETS
+from certify.families import presets
 from harnesses.tracing.tracer import Tracer
 from tests.inline import on_both_sides, run_inline
 
@@ -100,7 +100,7 @@ def test_a_trace_keeps_nothing_of_the_vocabulary(tmp_path):
     sizes, result = {}, Tracer.result
     for vocabulary in 300, 8_000:
         (model := tmp_path / f"model{vocabulary}").mkdir()
-        config = PRESETS["tiny-dense"] | {"vocab_size": vocabulary}
+        config = presets()["tiny-dense"] | {"vocab_size": vocabulary}
         (model / "config.json").write_text(json.dumps(config))
         held = sizes[vocabulary] = []
 

@@ -6,7 +6,7 @@ import re
 import pytest
 from safetensors.numpy import load_file
 
-from harnesses.models.presets import PRESETS
+from certify.families import presets
 from tests.faults.running import only
 from tests.inline import on_both_sides, run_inline
 
@@ -106,7 +106,7 @@ def test_quick_brings_work_of_its_own_to_prompts_that_show_nothing(tmp_path):
 
 def test_special_tokens_are_the_models_own(tmp_path):
     ids = {"eos_token_id": [777, 555], "pad_token_id": 333}
-    (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny-dense"] | ids))
+    (tmp_path / "config.json").write_text(json.dumps(presets()["tiny-dense"] | ids))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 444}')
     with only("special-tokens"):
         run_inline(tmp_path / "run", *SMALL, "model.weights=synthetic", model=tmp_path)

@@ -17,15 +17,15 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from transformers import AutoConfig, Qwen3MoeConfig
 
+from certify.families import presets
 from harnesses.common import distributed
 from harnesses.megatron import hybrid
 from harnesses.megatron.compat.devices import stand_ins
-from harnesses.models.presets import PRESETS
 
 CPU = torch.device("cpu")
 MOE = Qwen3MoeConfig(head_dim=16, max_position_embeddings=64)
 HYBRID = AutoConfig.for_model(
-    **PRESETS["tiny-hybrid"] | {"hybrid_override_pattern": "M*EM", "n_routed_experts": 4}
+    **presets()["tiny-hybrid"] | {"hybrid_override_pattern": "M*EM", "n_routed_experts": 4}
     | {"num_experts_per_tok": 2, "hidden_size": 64}
 )  # fmt: skip
 TOKENS = torch.randint(128, (2, 16), generator=torch.Generator().manual_seed(0))

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from harnesses.models.presets import PRESETS
+from certify.families import presets
 from tests.end_to_end.command import run
 from tests.inline import on_both_sides
 
@@ -30,7 +30,7 @@ def native_dense(tmp_path, monkeypatch):
     # A dense model as wide as Qwen3-30B-A3B. cuBLAS splits K=4096 there, and not K=2048.
     widths = {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4}
     (model := tmp_path / "model").mkdir()
-    (model / "config.json").write_text(json.dumps(PRESETS["qwen3-8b"] | widths))
+    (model / "config.json").write_text(json.dumps(presets()["qwen3-8b"] | widths))
     return [
         *(f"model.name={model}", "model.weights=synthetic", "model.layers=4"),
         *on_both_sides("engine=megatron"),

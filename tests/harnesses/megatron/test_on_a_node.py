@@ -28,7 +28,6 @@ from harnesses.megatron.compat import layers
 from harnesses.megatron.compat.devices import stand_ins
 from harnesses.megatron.defaults import PAD_EXPERTS
 from harnesses.megatron.placement import colocate
-from harnesses.models.architecture import read_architecture
 from tests.inline import on_both_sides
 
 GPU = torch.device("cuda")
@@ -61,10 +60,9 @@ def on_a_node(name, role, *overrides):
     assignment = assign(config.precision, model)
     model = replace(model, mxfp8=assignment.mxfp8, fp8=assignment.fp8)
     setup = Setup(config, role, model, Rank(count=config.side(role).layout.ranks))
-    architecture = read_architecture(model)
-    check_model(setup, architecture)
-    built = colocate(setup, architecture, GPU)[1]
-    own = settings.resolve(setup, architecture, GPU)
+    check_model(setup)
+    built = colocate(setup, GPU)[1]
+    own = settings.resolve(setup, GPU)
     return built.build("model", TransformerConfig, **built.fixed), own
 
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from certify.families import presets
 from certify.protocol import Model
 from harnesses.models import synthetic
-from harnesses.models.presets import PRESETS
 from harnesses.transformers.loading import load_model
 
 CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ def test_a_gpu_makes_the_same_values():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_deep_model_spreads_its_routing_and_its_predictions(tied):
-    config = PRESETS["tiny-moe"] | {"num_hidden_layers": 24, "tie_word_embeddings": tied}
+    config = presets()["tiny-moe"] | {"num_hidden_layers": 24, "tie_word_embeddings": tied}
     network = load_model(Model("deep", config, None, 0), torch.float32, CPU, lambda tokens: None)
     with torch.no_grad():
         output = network(torch.arange(1, 1000, 5)[None], output_router_logits=True)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from certify.core.errors import UsageError
-from harnesses.models.presets import PRESETS
+from certify.families import presets
 from harnesses.transformers import make_invariant
 from tests.faults.running import only
 from tests.harnesses.kernels.checks import assert_same_bits
@@ -18,7 +18,7 @@ STATEFUL = "arrivals", "off-grid-chunks", "preemption", "packing", "left-padding
 
 def build(**changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**PRESETS["tiny-hybrid"] | SMALL | changes)
+    config = AutoConfig.for_model(**presets()["tiny-hybrid"] | SMALL | changes)
     model = AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:

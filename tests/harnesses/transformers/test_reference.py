@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from certify.families import presets
 from certify.protocol import Config, Model
-from harnesses.models.presets import PRESETS
 from harnesses.transformers.reference import Reference
 
 
@@ -16,7 +16,7 @@ def test_a_chat_template_that_prints_the_date_gives_the_same_tokens_every_day(tm
     template = "{{ strftime_now('%Y-%m-%d') }} {{ messages[0].content }}"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
     tokenizer.save_pretrained(tmp_path)
-    model = Model("dated", PRESETS["tiny-dense"], tmp_path, 0)
+    model = Model("dated", presets()["tiny-dense"], tmp_path, 0)
     assert Reference(Config(), model, lambda tokens: None).encode_prompts(["hello"]) == [[1, 2]]
 
 
@@ -26,9 +26,9 @@ def test_the_reference_leaves_an_installed_mamba_package_alone(tmp_path):
     (tmp_path / "causal_conv1d.py").write_text("open(__file__ + '.imported', 'w')")
     script = """
 from certify.protocol import *
-from harnesses.models.presets import PRESETS
+from certify.families import presets
 from harnesses.transformers.reference import Reference
-reference = Reference(Config(), Model("hybrid", PRESETS["tiny-hybrid"], None, 0), int)
+reference = Reference(Config(), Model("hybrid", presets()["tiny-hybrid"], None, 0), int)
 reference.score(Job([Request(0, (1,), 2, (2, 3))], Sampling(), Schedule(1)), "fp32")
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from certify.families import presets
 from certify.loading import load_config
 from certify.protocol import Job, Model, Sampling, Setup
 from harnesses.kernels import rms_norm
-from harnesses.models.presets import PRESETS
 from harnesses.vllm import VllmHarness, compat, plugin
 
 
@@ -19,7 +19,7 @@ def setup(role, model, *overrides):
 
 def open_harness(*overrides, model="tiny-dense", **changes):
     if isinstance(model, str):
-        model = Model(model, PRESETS[model] | changes, None, 0)
+        model = Model(model, presets()[model] | changes, None, 0)
     return VllmHarness(setup("generation", model, *overrides), lambda _: None)
 
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from certify.core.presets import presets
+from certify.families import presets
 from tests.certify.samples import certify
 
 BASE = Path(__file__).with_name("base.yaml")

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from certify.families import presets
 from certify.protocol import Model
-from harnesses.models.architecture import check_invariant, expert_count, read_architecture
-from harnesses.models.presets import PRESETS
+from harnesses.limits.models import check_invariant
 
 
 @pytest.mark.parametrize("name", ["tiny-dense", "tiny-moe", "tiny-hybrid"])
 def test_no_weight_of_a_tiny_preset_is_square(name):
-    config = PRESETS[name]
+    config = presets()[name]
     widths = [
         config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value")
     ]
@@ -31,7 +31,7 @@ def test_no_weight_of_a_tiny_preset_is_square(name):
 def test_full_presets_agree_with_the_published_configs(name, folder):
     path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", folder, "config.json")
     published = json.loads(path.read_text())
-    assert PRESETS[name] == {key: published[key] for key in PRESETS[name]}
+    assert presets()[name] == {key: published[key] for key in presets()[name]}
 
 
 @pytest.mark.skipif("CERTIFY_TEST_INPUTS" not in os.environ, reason="needs CERTIFY_TEST_INPUTS")
@@ -41,6 +41,6 @@ def test_full_presets_agree_with_the_published_configs(name, folder):
 )
 def test_the_published_hybrids_are_covered(folder, experts):
     path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", f"nvidia--{folder}", "config.json")
-    architecture = read_architecture(Model(folder, json.loads(path.read_text()), None, 0))
-    check_invariant(architecture)
-    assert expert_count(architecture) == experts
+    spec = Model(folder, json.loads(path.read_text()), None, 0).spec
+    check_invariant(spec)
+    assert spec.experts == experts

@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend
 
+from certify.core.spec import ModelSpec
 from harnesses.common.mamba import Mamba
 from harnesses.kernels import Kernels, StateBatch
 
@@ -52,7 +53,9 @@ class StateBackend(Mamba2AttentionBackend):
 class InvariantMixer(MambaMixer2):
     """Importing this module puts it in place of vLLM's, in every model that is built later."""
 
-    kernels: Kernels  # Installing the kernels sets it.
+    # Installing the kernels sets these.
+    kernels: Kernels
+    spec: ModelSpec
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -81,4 +84,4 @@ def _mix(rows: Tensor, output: Tensor, mixer: InvariantMixer) -> None:
     convolution = mixer.conv1d.weight, mixer.conv1d.bias
     parameters = *convolution, mixer.A, mixer.D, mixer.dt_bias, mixer.norm.weight
     mamba = Mamba(*(parameter.data for parameter in parameters))
-    output.copy_(mamba.mix(mixer.kernels, mixer.model_config.hf_config, rows, batch, states))
+    output.copy_(mamba.mix(mixer.kernels, mixer.spec, rows, batch, states))

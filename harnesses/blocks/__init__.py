@@ -1,0 +1,8 @@
+"""For each kind of block: `steps`, its trace points, and `cases`, its calls of kernels."""
+
+from types import ModuleType
+
+from certify.core.spec import MLP, Attention, Mamba2, MoE
+from harnesses.blocks import attention, mamba, mlp, moe
+
+BLOCKS: dict[type, ModuleType] = {Attention: attention, Mamba2: mamba, MLP: mlp, MoE: moe}
