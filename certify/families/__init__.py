@@ -15,6 +15,7 @@ from certify.families.base import Family
 # By `model_type`.
 FAMILIES = {
     "llama": "certify.families.llama:Llama",
+    "mistral": "certify.families.mistral:Mistral",
     "qwen2": "certify.families.qwen2:Qwen2",
     "qwen3": "certify.families.qwen3:Qwen3",
     "qwen3_moe": "certify.families.qwen3_moe:Qwen3Moe",

@@ -21,9 +21,10 @@ def saved(folder, kind, **changes):
     [
         ("llama", [*layouts(pp=2), "steps=1", "placement=colocated"]),  # Tied across stages.
         ("qwen2", layout("training", tp=2)),  # With biases.
+        ("mistral", ["placement=colocated"]),
         pytest.param("qwen3_moe", layouts(ep=2, etp=2), marks=slow),
     ],
-    ids=["llama", "qwen2", "qwen3_moe"],
+    ids=["llama", "qwen2", "mistral", "qwen3_moe"],
 )
 def test_a_sharded_checkpoint_certifies_and_is_right(tmp_path, kind, settings):
     model = saved(tmp_path, kind, **CHANGES.get(kind, {}))
@@ -41,7 +42,7 @@ def test_smollm2_is_as_accurate_as_transformers(tmp_path):
     assert accuracy.tokens >= 512 and 0 < accuracy.error <= 1.5 * accuracy.stock_error
 
 
-@pytest.mark.parametrize(("kind", "named"), [("llama", "mlp_bias"), ("granitemoe", "granitemoe")])
+@pytest.mark.parametrize(("kind", "named"), [("llama", "mlp_bias"), ("granitemoe", "stacked")])
 def test_a_model_that_megatron_cannot_hold_is_refused(tmp_path, kind, named):
     with pytest.raises(UsageError, match=f"{named}.*engine=transformers"):
         run_small(tmp_path / "run", model=saved(tmp_path, kind))

@@ -12,6 +12,8 @@ from tests.harnesses.transformers.test_transformers import build
 from tests.harnesses.vllm import inside
 from tests.harnesses.vllm.forked import apart
 
+slow = pytest.mark.slow
+
 
 def bits(outcome):
     return [[column.tobytes() for column in vars(it).values()] for it in outcome.completions]
@@ -23,7 +25,7 @@ def requests(*lengths, new=6):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", *(pytest.param(it, marks=pytest.mark.slow) for it in ("qwen2", "granitemoe"))]
+    "kind", ["mistral", *(pytest.param(it, marks=slow) for it in ("llama", "qwen2", "granitemoe"))]
 )
 def test_the_other_architectures_give_the_bits_of_transformers(tmp_path, kind):
     """The trainer stays here: vLLM changes the Transformers classes that it borrows."""
@@ -79,7 +81,7 @@ def test_row_keys_name_each_position_once_as_requests_arrive():
     assert outcome.completions[1].tokens.tolist() == [7] * 6
 
 
-@pytest.mark.slow
+@slow
 def test_a_wide_batch_and_a_long_prompt_each_take_one_pass():
     [(outcome, _)] = apart(inside.generate, requests(4096, *[2] * 329, new=2), Schedule(330))
     passes = [(launch.requests, launch.rows) for launch in outcome.activity.launches]
