@@ -30,7 +30,6 @@ def test_dedicated_steps_move_the_weights_and_stay_certified(tmp_path):
     assert certify("verify", tmp_path / "run").returncode == 0
 
 
-@pytest.mark.slow
 def test_a_refit_with_one_stale_tensor_fails_and_names_it(tmp_path):
     engine = f"generation.engine={FAULTY}:KeepsOneStaleTensor"
     report = run(tmp_path / "run", *SHORT, "steps=1", engine, exits=1)
