@@ -11,6 +11,10 @@ from tests.faults.running import LONG, run_fault, run_whole
 
 each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 
+# The layer that `explain` names, where it is not the first that has the fault. These faults move
+# a norm's sum by one rounding, which the first layers' rows happen to round away.
+TRACED_TO_A_LATER_LAYER = {"norm-from-256-rows": 2, "norm-from-5-to-7-rows": 2}
+
 
 def assert_caught(report, fault):
     assert (report.verdict, report.error) == (fault.verdict, None), report.reasons
@@ -30,12 +34,6 @@ def assert_caught(report, fault):
         assert scenario.unmet
     else:
         assert scenario.tokens.differ if fault.operator else scenario.tokens.non_finite
-
-
-def traced(report, fault):
-    found = report.divergence
-    wanted = fault.layer, fault.operator, fault.tensor
-    return found is not None and (found.layer, found.operator, found.tensor) == wanted
 
 
 @each_fault
@@ -61,14 +59,11 @@ def test_the_manual_lists_every_fault():
 
 
 @pytest.mark.slow
-def test_nine_in_ten_faults_are_traced_to_their_layer_and_operator(tmp_path):
-    faults = [fault for fault in FAULTS if fault.operator]
-    reports = {it: run_fault(tmp_path / it.name, it, "explain=true") for it in faults}
-    missed = {
-        it.name: report.divergence for it, report in reports.items() if not traced(report, it)
-    }
-    print(f"traced {len(faults) - len(missed)} of {len(faults)}; missed {missed}")
-    assert len(missed) <= len(faults) // 10
+@pytest.mark.parametrize("fault", [it for it in FAULTS if it.operator], ids=lambda it: it.name)
+def test_a_fault_is_traced_to_its_layer_and_operator(tmp_path, fault):
+    found = run_fault(tmp_path / "run", fault, "explain=true").divergence
+    layer = TRACED_TO_A_LATER_LAYER.get(fault.name, fault.layer)
+    assert (found.layer, found.operator, found.tensor) == (layer, fault.operator, fault.tensor)
 
 
 @pytest.mark.slow
