@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from certify.config.build import build_config, settings_of
-from certify.config.tree import merge, read_file, read_override
+from certify.config.tree import read_file, read_override
 from certify.core.errors import UsageError
+from certify.core.maps import merge
 from certify.core.resolved import Resolved
 from certify.core.schema import Config
 from certify.core.wording import shown, suggestion

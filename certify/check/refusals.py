@@ -59,10 +59,8 @@ class Refusals:
         return settings.get(key) or Setting(None, "config")
 
     def _add(self, kind: Kind, setting: Setting, problem: str, fix: str = "") -> None:
-        known = (it for it in self.resolved.findings if it.kind == "unsupported")
-        if not any(it.setting.key == setting.key for it in known) and not any(
-            it.problem == problem for it in self.findings
-        ):
+        known = {it.setting.key for it in self.resolved.findings if it.kind == "unsupported"}
+        if setting.key not in known and problem not in {it.problem for it in self.findings}:
             self.findings.append(Finding(kind, setting, problem, fix))
 
     def _find_model(self) -> None:

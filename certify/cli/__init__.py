@@ -26,7 +26,7 @@ from certify.cli.show import show
 from certify.cli.sign import sign
 from certify.cli.verify import verify
 from certify.core.errors import Inconclusive, UsageError
-from certify.report.printable import printable
+from certify.core.wording import printable
 
 # Click's own UsageError, which newer Typers keep in a private copy of Click.
 ParseError: Any = typer.BadParameter.__base__

@@ -1,10 +1,8 @@
-"""`certify check`."""
-
 from typing import Annotated
 
 import typer
 
-from certify.cli.common import JsonOption, print_json
+from certify.cli.common import JsonOption, print_json, print_text
 
 
 def check(
@@ -17,16 +15,13 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Show each side's effective settings, and why they cannot be bitwise. Loads no model."""
-    from rich.console import Console
-
     from certify.check.result import Check
     from certify.loading import resolve
     from certify.views.check import check_page
-    from certify.views.text import print_page
 
     result = Check(resolve(config, overrides or ()))
     if as_json:
         print_json(result.document())
     else:
-        print_page(check_page(result), Console())
+        print_text(check_page(result))
     raise typer.Exit(0 if result.passed else 1)

@@ -5,16 +5,20 @@ import sys
 from enum import StrEnum
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from certify.cli.output import announce, still_read
 from certify.core.errors import UsageError
-from certify.report.printable import printable
+from certify.core.wording import printable
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from certify.views.page import Page
+
+Value = TypeVar("Value")
 
 
 # The fields that sum a document up.
@@ -39,6 +43,10 @@ KeyOption = Annotated[
         help="The private key. Without it: CERTIFY_SIGNING_KEY, then this user's own key.",
     ),
 ]
+TrustFiles = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Public keys to trust. Without it, this user's own."),
+]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 
 
@@ -59,16 +67,31 @@ def require_one_format(form: Format, as_json: bool) -> None:
         raise UsageError(f"--json and --format {form} both ask for stdout. Pass one of them.")
 
 
+def once(option: str, values: list[Value] | None) -> Value | None:
+    """A gate's option that takes one value. Were the last to win, the others would go unchecked."""
+    if values and len(values) > 1:
+        raise UsageError(f"{option} is given {len(values)} times, and takes one value. Keep one.")
+    return values[0] if values else None
+
+
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr)
+
+
+def print_text(page: "Page", stderr: bool = False) -> None:
+    from certify.views.text import print_page
+
+    print_page(page, console(stderr))
+
+
 def print_formatted(page: "Page", form: Format, command: str) -> None:
     """Each format imports only what it needs."""
     announce(page.headline)
     match form:
         case Format.TEXT:
-            from rich.console import Console
-
-            from certify.views.text import print_page
-
-            print_page(page, Console())
+            print_text(page)
         case Format.MARKDOWN:
             from certify.views.markdown import markdown
 

@@ -4,15 +4,8 @@ from typing import Annotated
 
 import typer
 
-from certify.cli.common import (
-    Format,
-    FormatOption,
-    JsonOption,
-    print_formatted,
-    print_json,
-    require_one_format,
-)
-from certify.cli.once import TrustFiles, once
+from certify.cli import common
+from certify.cli.common import Format, FormatOption, JsonOption, TrustFiles
 from certify.core.errors import UsageError
 
 
@@ -42,14 +35,14 @@ def compare(
     from certify.signing.trust import trusted_keys
     from certify.views.comparison import history_page
 
-    require_one_format(form, as_json)
+    common.require_one_format(form, as_json)
     if len(folders) < 2:
         raise UsageError("compare needs two folders or more. `certify show DIR` prints one.")
     for folder in folders:
         require_folder(folder)
-    base_commit = once("--base-commit", base_commits)
+    base_commit = common.once("--base-commit", base_commits)
     require_full_hash("--base-commit", base_commit)
-    trusted = trusted_keys(once("--trust", trust))
+    trusted = trusted_keys(common.once("--trust", trust))
     runs, problems = [], []
     for folder in folders:
         try:
@@ -70,7 +63,7 @@ def compare(
 
         page = replace(page, figures=history_figures(history, runs))
     if as_json:
-        print_json(history.model_dump())
+        common.print_json(history.model_dump())
     else:
-        print_formatted(page, form, "compare")
+        common.print_formatted(page, form, "compare")
     raise typer.Exit(history.exit_code)

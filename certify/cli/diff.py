@@ -1,11 +1,9 @@
-"""`certify diff`."""
-
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from certify.cli.common import JsonOption, KeyOption, print_error, print_json
+from certify.cli.common import JsonOption, KeyOption, print_error, print_json, print_text
 from certify.cli.output import Saved
 
 
@@ -25,19 +23,16 @@ def diff(
     as_json: JsonOption = False,
 ) -> None:
     """Compare the bits of the logprobs that a training run recorded."""
-    from rich.console import Console
-
     from certify.commands.diff.files import read_dumps
     from certify.commands.diff.verdict import diff_batches
     from certify.report.schema import EXIT_CODES
     from certify.views.diff import diff_page
-    from certify.views.text import print_page
 
     result = diff_batches(read_dumps(files), out, key)
     if as_json:
         print_json(result.model_dump(mode="json"))
     else:
-        print_page(diff_page(result), Console())
+        print_text(diff_page(result))
     if result.error:
         print_error(result.error)
         raise typer.Exit(3)

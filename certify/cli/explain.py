@@ -1,10 +1,8 @@
-"""`certify explain`."""
-
 from typing import Annotated
 
 import typer
 
-from certify.cli.common import FolderArgument, JsonOption, print_json
+from certify.cli.common import FolderArgument, JsonOption, console, print_json, print_text
 from certify.core.errors import Inconclusive, UsageError
 from certify.report import REPORT_FILE
 
@@ -22,18 +20,15 @@ def explain(
     folder: FolderArgument, reproduce: ReproduceOption = False, as_json: JsonOption = False
 ) -> None:
     """Say where and when the two sides part."""
-    from rich.console import Console
-
     from certify.commands.run.signed import run_config
     from certify.localising.reproduce import named_code, recall, recorded_config
     from certify.report.read import parse_report, read_file, require_folder
     from certify.report.schema import EXIT_CODES
     from certify.running.display import Display
     from certify.views.divergence import explain_page
-    from certify.views.text import print_page
 
     require_folder(folder)
-    report, progress = parse_report(read_file(folder, REPORT_FILE)), Console(stderr=True)
+    report, progress = parse_report(read_file(folder, REPORT_FILE)), console(stderr=True)
     recalled = None
     if reproduce or (report.divergence is None and report.tokens.differ):
         config = recorded_config(report, folder)
@@ -48,7 +43,7 @@ def explain(
             report, folder = run_config(config, None, None, progress)
             if report.verdict == "INCONCLUSIVE":
                 raise Inconclusive(f"the new run in {folder} ended: {'; '.join(report.reasons)}")
-    print_page(explain_page(report, folder, recalled), Console(stderr=as_json))
+    print_text(explain_page(report, folder, recalled), stderr=as_json)
     if as_json:
         document = report.model_dump(mode="json", include={"verdict", "divergence"})
         print_json(document | {"folder": str(folder), "recalled": recalled})

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from certify.cli.common import JsonOption, print_json
-from certify.report.printable import printable
+from certify.core.wording import printable
 
 
 def keygen(

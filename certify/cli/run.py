@@ -1,12 +1,10 @@
-"""`certify run`."""
-
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from certify.cli.common import JsonOption, KeyOption, print_error, print_json
+from certify.cli.common import JsonOption, KeyOption, console, print_error, print_json, print_text
 from certify.cli.output import Saved
 from certify.core.errors import UsageError
 
@@ -37,26 +35,24 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Generate, score, compare the bits and sign a report."""
-    from rich.console import Console
-
     from certify.commands.run.signed import run_config
     from certify.loading import resolve, runnable
     from certify.report.schema import EXIT_CODES
     from certify.signing.saving import Unsaved
-    from certify.views.text import print_verdict
+    from certify.views.run import verdict_page
 
     resolved = runnable(resolve(*split_arguments(arguments)))
     try:
-        report, folder = run_config(resolved.config, out, key, Console(stderr=True), resolved.notes)
+        report, folder = run_config(resolved.config, out, key, console(stderr=True), resolved.notes)
     except UsageError as error:
         raise UsageError(f"{error}{resolved.origins(str(error))}") from None
     except Unsaved as error:
-        print_verdict(error.report, error.folder or Path("(not saved)"), Console(stderr=as_json))
+        print_text(verdict_page(error.report, error.folder or Path("(not saved)")), stderr=as_json)
         print_error(str(error))
         if as_json:
             print_json(error.report.model_dump(mode="json") | {"error": str(error)})
         raise typer.Exit(3) from None
-    print_verdict(report, folder, Console(stderr=as_json))
+    print_text(verdict_page(report, folder), stderr=as_json)
     if as_json:
         print_json(report.model_dump(mode="json"))
     raise Saved(EXIT_CODES[report.verdict])

@@ -1,15 +1,8 @@
 import sys
 from dataclasses import replace
 
-from certify.cli.common import (
-    FolderArgument,
-    Format,
-    FormatOption,
-    JsonOption,
-    print_formatted,
-    print_json,
-    require_one_format,
-)
+from certify.cli import common
+from certify.cli.common import FolderArgument, Format, FormatOption, JsonOption
 from certify.report import REPORT_FILE
 
 
@@ -20,7 +13,7 @@ def show(
     from certify.report.read import parse_report, read_evidence, read_file, require_folder
     from certify.views.run import run_page
 
-    require_one_format(form, as_json)
+    common.require_one_format(form, as_json)
     require_folder(folder)
     report = parse_report(read_file(folder, REPORT_FILE))
     page = run_page(report, folder)
@@ -33,8 +26,8 @@ def show(
 
         page = replace(page, table=token_table(report, read_evidence(folder, report)))
     if as_json:
-        print_json(report.model_dump())
+        common.print_json(report.model_dump())
     else:
-        print_formatted(page, form, "show")
+        common.print_formatted(page, form, "show")
     if as_json or form == Format.CSV:
         print(page.note, file=sys.stderr)

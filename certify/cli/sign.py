@@ -3,11 +3,10 @@ from typing import Annotated
 
 import typer
 
-from certify.cli.common import FolderArgument, JsonOption, print_json
-from certify.cli.once import once
+from certify.cli.common import FolderArgument, JsonOption, once, print_json
 from certify.core.errors import UsageError
+from certify.core.wording import printable
 from certify.report import SIGNATURE_FILE
-from certify.report.printable import printable
 
 
 def sign(

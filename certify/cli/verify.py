@@ -2,16 +2,8 @@ from typing import Annotated
 
 import typer
 
-from certify.cli.common import (
-    FolderArgument,
-    Format,
-    FormatOption,
-    JsonOption,
-    print_formatted,
-    print_json,
-    require_one_format,
-)
-from certify.cli.once import TrustFiles, once
+from certify.cli import common
+from certify.cli.common import FolderArgument, Format, FormatOption, JsonOption, TrustFiles
 from certify.core.errors import UsageError
 
 
@@ -48,9 +40,9 @@ def verify(
     from certify.signing.verification import verify_folder
     from certify.views.verification import verification_page
 
-    require_one_format(form, as_json)
+    common.require_one_format(form, as_json)
     require_folder(folder)
-    config = once("--config", configs)
+    config = common.once("--config", configs)
     if config == "":
         raise UsageError("--config is empty. Name a file, or one of the ready configs.")
     if overrides and config is None:
@@ -58,10 +50,10 @@ def verify(
     asked = None if config is None else AskedRun.read(config, overrides or ())
     requirements = tuple(map(Requirement.parse, require or ()))
     bounds = tuple(map(TaxBound.parse, max_tax or ()))
-    gate = Gate(once("--commit", commit), asked, requirements, bounds)
-    result = verify_folder(folder, gate, once("--trust", trust))
+    gate = Gate(common.once("--commit", commit), asked, requirements, bounds)
+    result = verify_folder(folder, gate, common.once("--trust", trust))
     if as_json:
-        print_json(result.model_dump())
+        common.print_json(result.model_dump())
     else:
-        print_formatted(verification_page(result, folder), form, "verify")
+        common.print_formatted(verification_page(result, folder), form, "verify")
     raise typer.Exit(0 if result.verified else 1)

@@ -1,6 +1,5 @@
 """Put a report together. Everything that follows from the evidence is derived here."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -9,6 +8,7 @@ from typing import Any
 from certify.comparison.bits import MAX_LISTED, Comparison
 from certify.comparison.metrics import measure, measure_gaps
 from certify.comparison.verdict import judge
+from certify.core.jsontext import json_digest
 from certify.report.evidence import Evidence
 from certify.report.schema import RULES_VERSION, Report, ScenarioResult
 
@@ -46,5 +46,4 @@ def build_report(
 
 def config_digest(report: Report) -> str:
     """Of the config as report.json spells it, so that `sign` notices an edit."""
-    written = json.loads(report.model_dump_json(include={"config"}))["config"]
-    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()
+    return json_digest(json.loads(report.model_dump_json(include={"config"}))["config"])

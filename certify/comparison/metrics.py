@@ -11,6 +11,11 @@ from certify.report.evidence import Evidence
 from certify.report.schema import Metrics
 
 
+def finite_ulps(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.int64]:
+    """-1 where either is not finite."""
+    return np.where(np.isfinite(first) & np.isfinite(second), ulp_distance(first, second), -1)
+
+
 def ulp_distance(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.int64]:
     """The number of float32 steps between values. The two zeros are one step apart."""
 

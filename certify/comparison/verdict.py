@@ -160,10 +160,9 @@ def _unproven_kernels(report: Report) -> Iterator[str]:
 
 
 def _unproven_recipe(report: Report) -> Iterator[str]:
-    asked = report.config.get("precision")
     if report.precision is not None:
         yield from report.precision.doubts()
-    elif isinstance(asked, dict) and asked.get("recipe"):
+    elif report.setting("precision.recipe"):
         yield "nothing shows that the precision recipe was applied"
 
 

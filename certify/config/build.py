@@ -1,8 +1,9 @@
 """From plain data to a checked config."""
 
-from certify.config.tree import Places, Tree, leaves
+from certify.config.tree import Places, Tree
 from certify.config.validate import validate
 from certify.core.errors import UsageError
+from certify.core.maps import leaves
 from certify.core.resolved import DEFAULT, Setting
 from certify.core.schema import ROLES, Config
 from certify.core.wording import shown

@@ -10,8 +10,8 @@ import omegaconf
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from certify.config.tree import Tree, find, leaves
-from certify.config.yamltree import Key
+from certify.config.tree import Tree
+from certify.core.maps import Key, find, leaves
 
 ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,

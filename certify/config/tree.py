@@ -1,11 +1,11 @@
 """Files and overrides as nested maps, with the place where each key was written."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from certify.config.yamltree import MAX_DEPTH, Key, Places, read_yaml, scalar
+from certify.config.yamltree import MAX_DEPTH, Places, read_yaml, scalar
 from certify.core.errors import UsageError
+from certify.core.maps import Key, nested
 from certify.core.textfile import MIB, read_text
 from certify.core.wording import shown
 
@@ -36,33 +36,6 @@ def read_override(override: str) -> tuple[Tree, Places]:
     else:
         value = text if _is_variable(key) else scalar(text)
     return nested(key, value), {key[: end + 1]: place for end in range(len(key))} | places
-
-
-def nested(key: Key, value: Any) -> Any:
-    return {key[0]: nested(key[1:], value)} if key else value
-
-
-def merge(base: Any, change: Any) -> Any:
-    """Maps merge, and anything else replaces."""
-    if not (isinstance(base, dict) and isinstance(change, dict)):
-        return change
-    return base | {name: merge(base.get(name), value) for name, value in change.items()}
-
-
-def find(tree: Any, key: Key, default: Any = None) -> Any:
-    for name in key:
-        if not isinstance(tree, dict) or name not in tree:
-            return default
-        tree = tree[name]
-    return tree
-
-
-def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    if isinstance(tree, dict):
-        for name, value in tree.items():
-            yield from leaves(value, (*key, name))
-    else:
-        yield key, tree
 
 
 def _is_variable(key: Key) -> bool:

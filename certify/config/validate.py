@@ -7,8 +7,9 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from certify.config.yamltree import Key, scalar
+from certify.config.yamltree import scalar
 from certify.core.errors import UsageError
+from certify.core.maps import Key
 from certify.core.schema import Config, ConfigSection, Layout
 from certify.core.wording import shown, suggestion
 

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from certify.core.errors import UsageError
+from certify.core.maps import Key
 from certify.core.wording import shown
 
-Key = tuple[str, ...]
 Places = dict[Key, str]
 
 MAX_DEPTH = 32

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from certify.core.errors import UsageError
 from certify.core.jsontext import read_object
+from certify.core.textfile import opened
 from certify.core.wording import shown
 
 CONFIG = "config.json"
@@ -69,15 +70,12 @@ def check_weights(folder: Path) -> None:
 
 
 def _declared_size(path: Path) -> int:
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-            if start == b"version ":
-                raise UsageError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
-            length = int.from_bytes(start, "little")
-            header = file.read(min(length, _MAX_HEADER_BYTES))
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    with opened(path) as file:
+        start = file.read(8)
+        if start == b"version ":
+            raise UsageError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+        length = int.from_bytes(start, "little")
+        header = file.read(min(length, _MAX_HEADER_BYTES))
     try:
         tensors = [entry for name, entry in json.loads(header).items() if name != "__metadata__"]
         return 8 + length + max(int(tensor["data_offsets"][1]) for tensor in tensors)

@@ -1,5 +1,6 @@
 """JSON whose errors name the file and the line."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -42,3 +43,7 @@ def read_object(path: Path) -> dict[str, Any]:
     if len(values) != 1 or not isinstance(values[0], dict):
         raise UsageError(f"{path} does not hold one JSON object. Copy or download it again.")
     return values[0]
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -3,35 +3,24 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import (
-    errors,
-    hf_hub_download,
-    model_info,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+import huggingface_hub as hf
+from huggingface_hub import errors, model_info, snapshot_download
 
-from certify.core.checkpoint import (
-    CONFIG,
-    GENERATION_CONFIG,
-    INDEX,
-    TOKENIZER_FILES,
-    has_tokenizer,
-    weight_files,
-)
+from certify.core import checkpoint
+from certify.core.checkpoint import CONFIG, GENERATION_CONFIG, weight_files
 from certify.core.errors import UsageError
 from certify.core.wording import suggestion
 from certify.families import presets
 
 TIMEOUT_SECONDS = 10
 
-_DESCRIPTION = [CONFIG, *TOKENIZER_FILES]
+_DESCRIPTION = [CONFIG, *checkpoint.TOKENIZER_FILES]
 
 
 def cached_folder(name: str) -> Path | None:
     """The snapshot folder, if the cache has the model's config. This uses no network."""
     try:
-        file = try_to_load_from_cache(name, CONFIG)
+        file = hf.try_to_load_from_cache(name, CONFIG)
     except errors.HFValidationError:
         raise _unknown(name, "it is not a valid hub name") from None
     return Path(file).parent if isinstance(file, str) else None
@@ -41,7 +30,7 @@ def fetch_description(name: str) -> Path:
     """The snapshot folder, with the config, the tokenizer and the chat template in it."""
     try:
         folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTION, local_files_only=True))
-        if (folder / CONFIG).is_file() and has_tokenizer(folder):
+        if (folder / CONFIG).is_file() and checkpoint.has_tokenizer(folder):
             return folder
     except errors.HFValidationError:
         raise _unknown(name, "it is not a valid hub name") from None
@@ -53,13 +42,13 @@ def fetch_description(name: str) -> Path:
 def fetch_weights(name: str, folder: Path) -> None:
     """Add the weights of the same revision to a snapshot folder."""
     if not all(path.is_file() for path in weight_files(folder)):
-        _download(name, [INDEX], "weights", folder.name)
+        _download(name, [checkpoint.INDEX], "weights", folder.name)
         _download(name, [path.name for path in weight_files(folder)], "weights", folder.name)
 
 
 def knows_generation_config(name: str, folder: Path) -> bool:
     """Whether the cache has that file, or a record that the model has none."""
-    return try_to_load_from_cache(name, GENERATION_CONFIG, revision=folder.name) is not None
+    return hf.try_to_load_from_cache(name, GENERATION_CONFIG, revision=folder.name) is not None
 
 
 def fetch_generation_config(name: str, folder: Path) -> None:
@@ -67,7 +56,7 @@ def fetch_generation_config(name: str, folder: Path) -> None:
     if not knows_generation_config(name, folder):
         with suppress(Exception):  # As in `_download`.
             model_info(name, timeout=TIMEOUT_SECONDS)
-            hf_hub_download(name, GENERATION_CONFIG, revision=folder.name)
+            hf.hf_hub_download(name, GENERATION_CONFIG, revision=folder.name)
 
 
 def _download(name: str, files: list[str], what: str, revision: str | None = None) -> Path:

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,12 @@ from typing import Any
 
 from certify.core import checkpoint
 from certify.core.errors import UsageError
-from certify.core.jsontext import read_object
+from certify.core.jsontext import json_digest, read_object
 from certify.core.schema import ModelChoice
+from certify.core.textfile import opened
 from certify.core.wording import shown, suggestion
 from certify.families import presets
 from certify.protocol import Model
-
-__all__ = ["resolve_model", "tokenizer_digest", "weights_digest"]
 
 # Raise these when the same seed gives other weights, or the same text other byte tokens.
 SYNTHETIC_WEIGHTS_VERSION = 2
@@ -77,18 +75,18 @@ def weights_digest(model: Model) -> str:
     """SHA-256 over the config and the weights. Where the files lie does not matter."""
     if model.synthetic_seed is not None:
         synthetic = {"seed": model.synthetic_seed, "version": SYNTHETIC_WEIGHTS_VERSION}
-        return _digest({"config": model.config, "synthetic": synthetic})
+        return json_digest({"config": model.config, "synthetic": synthetic})
     assert model.folder is not None
     files = _file_digests(checkpoint.weight_files(model.folder))
-    return _digest({"config": model.config, "files": files})
+    return json_digest({"config": model.config, "files": files})
 
 
 def tokenizer_digest(model: Model) -> str:
     """SHA-256 over the tokenizer's and the chat template's files."""
     if model.folder is None or not checkpoint.has_tokenizer(model.folder):
-        return _digest({"byte_tokens": BYTE_TOKENS_VERSION})
+        return json_digest({"byte_tokens": BYTE_TOKENS_VERSION})
     paths = [model.folder / name for name in checkpoint.TOKENIZER_FILES]
-    return _digest({"files": _file_digests([path for path in paths if path.is_file()])})
+    return json_digest({"files": _file_digests([path for path in paths if path.is_file()])})
 
 
 def _hub() -> ModuleType:
@@ -156,18 +154,11 @@ def _cut(config: dict[str, Any], choice: ModelChoice) -> dict[str, Any]:
     return cut
 
 
-def _digest(value: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
 def _file_digests(paths: Sequence[Path]) -> dict[str, str]:
     with ThreadPoolExecutor() as pool:
         return dict(zip((path.name for path in paths), pool.map(_file_digest, paths), strict=True))
 
 
 def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    with opened(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from certify.core.schema import ROLES, Config, Role
+from certify.localising import vanishing
 from certify.localising.difference import Difference, compare, first_difference, principal, spread
 from certify.localising.experiments import process_trigger, schedule_trigger, setting_trigger
 from certify.localising.failure import Failure, alone, first_failure
@@ -15,12 +16,6 @@ from certify.localising.lengths import position_trigger
 from certify.localising.pattern import observed_pattern
 from certify.localising.replay import Untraceable
 from certify.localising.trigger import accounts_for, probed_trigger, varies
-from certify.localising.vanishing import (
-    ALTERED,
-    blame_prefix_cache,
-    blame_stale_keys,
-    explain_vanishing,
-)
 from certify.report.divergence import REPRODUCE, UNKNOWN, Divergence
 from certify.running.jobs import Exchange
 from certify.running.sides import Sides
@@ -46,7 +41,7 @@ def localise(sides: Sides, exchanges: Sequence[Exchange], folder: Path | None) -
     if gross and (failure.drift or not gross.starts_at(difference)):
         found, exchange = _describe_gross(sides.config, gross, difference), gross.exchange
     elif difference is None:
-        found = explain_vanishing(sides, failure)
+        found = vanishing.explain_vanishing(sides, failure)
     else:
         found = _describe(sides, failure, difference, folder)
         if gross:
@@ -97,7 +92,7 @@ def _describe(
         return found
     operator = principal([name for _, name in difference.operators()])
     if failure.stale and operator == "attention" and not _keys_were_seen(difference):
-        return blame_stale_keys(sides, failure)
+        return vanishing.blame_stale_keys(sides, failure)
 
     # The side that was traced last is still loaded, so it goes first.
     probes: dict[Role, dict[str, Any]] = {}
@@ -113,7 +108,7 @@ def _describe(
     trigger = _probed(probes, steady=len(inconsistent) < 2 and not failure.drift)
     trigger = trigger or _replayed(sides, failure, difference, inconsistent, bool(pattern))
     if operator == "attention" and _cache_is_at_fault(difference, probes):
-        return blame_prefix_cache(trigger, ALTERED)
+        return vanishing.blame_prefix_cache(trigger, vanishing.ALTERED)
     if pattern and not trigger:
         notes.append(f"the traced rows differ only {pattern}, which may be a coincidence")
     facts = {

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from certify.config.yamltree import Key, read_yaml
+from certify.config.yamltree import read_yaml
 from certify.core.errors import UsageError
+from certify.core.maps import Key
 from certify.core.schema import ROLES, Role
 from certify.core.textfile import MIB, read_text
 from certify.core.wording import shown, suggestion

@@ -1,4 +1,4 @@
-"""A run's folder: the report, its evidence, and showing them."""
+"""A run's folder: the report and its evidence."""
 
 REPORT_FILE = "report.json"
 EVIDENCE_FILE = "evidence.safetensors"

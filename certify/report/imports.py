@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from certify.core.wording import printable
 from certify.report.checkout import Checkout
-from certify.report.printable import printable
 from certify.report.schema import Import
 
 Modules = dict[str, Path]  # Each one's file, by its dotted name.

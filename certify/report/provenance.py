@@ -1,15 +1,16 @@
 """Where a run came from: commits, input files, and the variables that bear on its bits."""
 
-import hashlib
 import json
 import os
-import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlparse
 
+from packaging.utils import canonicalize_name
+
+from certify.core.jsontext import json_digest
 from certify.core.schema import Config
 from certify.core.textfile import MIB, read_text
 from certify.precision.recipe import locate_recipe
@@ -81,16 +82,11 @@ def editable_installs() -> dict[str, Source | None]:
     firsts: dict[str, metadata.Distribution] = {}
     for distribution in metadata.distributions():
         # Of two with one name, the first on the path is the one that is imported.
-        first = firsts.setdefault(
-            re.sub("[-_.]+", "-", distribution.name or "").lower(), distribution
-        )
-        folder = _editable_folder(distribution)
-        if folder is None:
-            continue
+        name = canonicalize_name(distribution.name or "")
+        first, folder = firsts.setdefault(name, distribution), _editable_folder(distribution)
         # The egg-info that setuptools leaves in a source tree is the same install, not another.
-        if first is distribution or Path(str(first.locate_file(""))).resolve().is_relative_to(
-            folder
-        ):
+        home = Path(str(first.locate_file("")))
+        if folder and (first is distribution or home.resolve().is_relative_to(folder)):
             found.setdefault(distribution.name, repository_state(folder))
     return dict(sorted(found.items()))
 
@@ -103,10 +99,7 @@ def input_digests(config: Config, prompts: Sequence[Prompt]) -> dict[str, str]:
     if config.precision.recipe is not None:
         text = read_text(locate_recipe(config.precision.recipe), MIB)
         contents["config.precision.recipe"] = text.splitlines()
-    return {
-        key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-        for key, value in contents.items()
-    }
+    return {key: json_digest(value) for key, value in contents.items()}
 
 
 def _editable_folder(distribution: metadata.Distribution) -> Path | None:

@@ -10,6 +10,7 @@ from typing import Final, Literal
 
 from pydantic import JsonValue
 
+from certify.core.maps import find
 from certify.report.bench import Bench
 from certify.report.divergence import Divergence
 from certify.report.precision import PrecisionAudit
@@ -212,7 +213,4 @@ class Report(Record):
 
     def setting(self, key: str) -> JsonValue:
         """A value of the config by its dotted key. None if it is absent, as in a dump."""
-        found: JsonValue = self.config
-        for name in key.split("."):
-            found = found.get(name) if isinstance(found, dict) else None
-        return found
+        return find(self.config, tuple(key.split(".")))

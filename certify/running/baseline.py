@@ -1,4 +1,4 @@
-"""The reference worker's part of a run: tokenising, and the yardsticks of the accuracy check."""
+"""The reference worker's part of a run: tokenising, and the results for the accuracy check."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +8,7 @@ from numpy.typing import NDArray
 
 from certify.comparison.accuracy import assess, assess_operators
 from certify.core.schema import Config, Dtype, Role
-from certify.protocol import (
-    Capabilities,
-    Completion,
-    Harness,
-    Prompt,
-    ReferenceWorker,
-    Shown,
-)
+from certify.protocol import Capabilities, Completion, Harness, Prompt, ReferenceWorker, Shown
 from certify.report.schema import Accuracy, OperatorAccuracy
 from certify.running.ranks import Ranks
 from certify.running.support import check_prompt
@@ -41,7 +34,7 @@ def tokenise(
     return replace(workload, special=special, own_prompts=config.prompts is not None)
 
 
-class Yardstick:
+class Baseline:
     """Stock Transformers' results for a job, in float32 and at the run's precision."""
 
     def __init__(

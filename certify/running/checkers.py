@@ -31,7 +31,7 @@ def checkers(
                 stack.callback(worker.close)
                 sides[role] = Ranks(role, [worker], config.timeout, display.advance)
                 setup = Setup(config, role, model)
-                worker.send(None, Server.open, role, "certify.models", "kernel_checks", setup)
+                worker.send(None, Server.open_helper, role, "kernel_checks", setup)
             for side in sides.values():
                 side.gather()
         yield sides

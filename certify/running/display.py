@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rich import progress
 from rich.console import Console
@@ -25,13 +25,8 @@ class Display:
             redirect_stdout=False,
         )
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        if not self.console.is_terminal:
-            yield
-            return
-        with self._bars:
-            yield
+    def shown(self) -> AbstractContextManager:
+        return self._bars if self.console.is_terminal else nullcontext()
 
     @contextmanager
     def stage(self, name: str, tokens: int | None = None, unit: str = "tokens") -> Iterator[None]:

@@ -9,6 +9,7 @@ import numpy as np
 from certify.comparison.bits import Comparison, common_prefix
 from certify.core.errors import Inconclusive
 from certify.core.schema import Role
+from certify.core.wording import ranges
 from certify.protocol import Harness, Job, Outcome
 from certify.report.evidence import Evidence, Pair
 from certify.report.schema import Control
@@ -104,7 +105,7 @@ def run_scenario(
 
 
 def run_control(side: Ranks[Harness], exchange: Exchange) -> Control:
-    """Score a exchange again with a difference planted, and compare it like any other result."""
+    """Score an exchange again with a difference planted, and compare it like any other result."""
     job = replace(exchange.scoring_job, control=True)
     planted = run_scenario(side, Harness.score, job, exchange.scenario)
     seen = Comparison(Evidence.from_pairs(_pair_up(job, exchange.scored, planted, 0, 0))).tokens()
@@ -140,10 +141,3 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
         experts = np.unique(np.concatenate(outcome.routing))
         summary["experts_used"] = int((experts >= 0).sum())
     return summary
-
-
-def ranges(numbers: set[int]) -> str:
-    """Such as "1-320, 512"."""
-    starts = sorted(number for number in numbers if number - 1 not in numbers)
-    ends = sorted(number for number in numbers if number + 1 not in numbers)
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

@@ -19,11 +19,8 @@ class Reload:
 
     def generation(self) -> None:
         """The engine must be the one that has just run, with whatever it has cached."""
-        sides = self.sides
-        side, generator = (
-            sides.use("generation"),
-            Generator(sides.capabilities["generation"].forcing),
-        )
+        sides, side = self.sides, self.sides.use("generation")
+        generator = Generator(sides.capabilities["generation"].forcing)
         with sides.display.stage("refitting"):
             self.refusal = side.ask(Harness.reload)
             if self.refusal:

@@ -6,14 +6,12 @@ import numpy as np
 
 from certify.core.schema import Grpo
 from certify.protocol import Completion, Request, Schedule
-from certify.scenarios.expectations import WITH_GRADIENTS
 from certify.scenarios.scenario import Scenario, Workload
 
 FIRST_ID = 1 << 40  # Past every suite's requests.
 RESCORING = Schedule(batch_size=3)
 # The update batches differently again, so that three schedules must agree.
 UPDATE = Schedule(batch_size=2, gradients=True)
-UPDATE_EXPECTATIONS = [WITH_GRADIENTS]
 
 
 def rollouts(workload: Workload, grpo: Grpo, step: int) -> Scenario:

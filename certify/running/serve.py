@@ -67,14 +67,15 @@ class Server:
     def answer(self, target: str | None, method: str, args: Any, kwargs: Any) -> Any:
         return getattr(self.targets[target] if target else self, method)(*args, **kwargs)
 
-    def open(self, name: str, group: str, entry: str, *settings: object) -> None:
-        self.targets[name] = find(group, entry)(*settings, self.progress)
+    def open_helper(self, name: str, entry: str, *settings: object) -> None:
+        self.targets[name] = find("certify.models", entry)(*settings, self.progress)
 
     def open_harness(self, setup: Setup) -> object:
         """Return its capabilities, if it has any."""
         self._setups[setup.role] = setup
-        self.open(setup.role, "certify.harnesses", setup.side.engine, setup)
-        return getattr(self.targets[setup.role], "capabilities", None)
+        harness = find("certify.harnesses", setup.side.engine)(setup, self.progress)
+        self.targets[setup.role] = harness
+        return getattr(harness, "capabilities", None)
 
     def load_beside_training(self, name: str) -> None:
         self.targets[name].load(self.targets["training"])

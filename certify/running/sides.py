@@ -10,15 +10,7 @@ from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Role
 from certify.inputs.model import resolve_model
 from certify.precision.assignment import assign
-from certify.protocol import (
-    Capabilities,
-    Harness,
-    Model,
-    Rank,
-    ReferenceWorker,
-    Setup,
-    SideFacts,
-)
+from certify.protocol import Capabilities, Harness, Model, Rank, ReferenceWorker, Setup, SideFacts
 from certify.running.display import Display
 from certify.running.launchers import Launchers
 from certify.running.process import Command
@@ -61,17 +53,9 @@ class Sides:
         """Open the engines side by side, and refuse what they cannot do. Nothing is loaded."""
         self._resolve()
         if reference:
-            worker = self._spawn(0, Command("reference"))
+            worker = self.launchers.start(0, Command("reference"), self.logs)
             self.reference: Ranks[ReferenceWorker] = self._side("reference", [worker])
-            worker.send(
-                None,
-                Server.open,
-                "reference",
-                "certify.models",
-                "reference",
-                self.config,
-                self.model,
-            )
+            worker.send(None, Server.open_helper, "reference", "reference", self.config, self.model)
         self._open(list(ROLES))
         if reference:
             self.reference.gather()
@@ -173,7 +157,7 @@ class Sides:
             defaults = self.launchers.defaults
             neighbours = sum(it.launcher == seat.launcher for it in seats)
             command = Command(name, settings.python, settings.environment, defaults, neighbours)
-            worker = self._spawn(seat.launcher, command)
+            worker = self.launchers.start(seat.launcher, command, self.logs)
         side.workers.append(worker)
         rank = Rank(index, count, seat.slot, self.launchers.store, f"{self.prefix}{host}-{group}")
         setup = Setup(self.config, role, self.model, rank, self.timed)
@@ -187,9 +171,6 @@ class Sides:
     def _side(self, name: str, workers: list[Worker]) -> Ranks[Any]:
         self.open[name] = Ranks(name, workers, self.config.timeout, self.display.advance)
         return self.open[name]
-
-    def _spawn(self, launcher: int, command: Command) -> Worker:
-        return self.launchers.start(launcher, command, self.logs)
 
 
 def _parameters(model: Model) -> int:

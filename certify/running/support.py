@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Layout, Role
+from certify.core.wording import spelt
 from certify.protocol import Capabilities
 from certify.scenarios.suites import SUITES
 
@@ -99,12 +100,9 @@ def _check_colocated(config: Config) -> None:
 
 
 def _require(key: str, value: object, valid: Sequence[object], by: str) -> None:
-    def spell(choice: object) -> str:
-        return {"None": "null", "True": "true", "False": "false"}.get(str(choice), str(choice))
-
     if value not in valid:
-        choices = " or ".join(map(spell, valid))
-        raise UsageError(f"{key}={spell(value)} is not supported by {by}. Use {choices}.")
+        choices = " or ".join(map(spelt, valid))
+        raise UsageError(f"{key}={spelt(value)} is not supported by {by}. Use {choices}.")
 
 
 def _check_interpreter(setting: str, python: str, probe: bool) -> None:

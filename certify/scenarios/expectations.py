@@ -1,17 +1,18 @@
 """Expectations that several scenarios share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from certify.core.schema import Role
-from certify.protocol import Activity, Request
+from certify.protocol import Activity, Launch, Request
 from certify.scenarios.scenario import Expectation
 
+
+def _seen(role: Role, complaint: str, test: Callable[[Launch], bool]) -> Expectation:
+    return Expectation(role, complaint, lambda activity: any(map(test, activity.launches)))
+
+
 # Every scenario carries these two: without them the sides would not be independent.
-DECODED = Expectation(
-    "generation",
-    "generation never decoded from its cache",
-    lambda activity: any(launch.decode for launch in activity.launches),
-)
+DECODED = _seen("generation", "generation never decoded from its cache", lambda it: it.decode)
 TEACHER_FORCED = Expectation(
     "training",
     "scoring was not a teacher-forced pass in training mode",
@@ -20,40 +21,24 @@ TEACHER_FORCED = Expectation(
         and all(launch.training and not launch.decode for launch in activity.launches)
     ),
 )
-DECODED_TOGETHER = Expectation(
-    "generation",
-    "requests never shared a decode step",
-    lambda activity: any(launch.decode and launch.requests > 1 for launch in activity.launches),
+DECODED_TOGETHER = _seen(
+    "generation", "requests never shared a decode step", lambda it: it.decode and it.requests > 1
 )
-SCORED_TOGETHER = Expectation(
-    "training",
-    "requests were never scored together",
-    lambda activity: any(launch.requests > 1 for launch in activity.launches),
+SCORED_TOGETHER = _seen(
+    "training", "requests were never scored together", lambda it: it.requests > 1
 )
-WITH_GRADIENTS = Expectation(
-    "training",
-    "scoring did not record gradients",
-    lambda activity: any(launch.gradients for launch in activity.launches),
+WITH_GRADIENTS = _seen("training", "scoring did not record gradients", lambda it: it.gradients)
+PREFILLED_BESIDE_DECODES = _seen(
+    "generation", "no prefill shared a pass with a decode", lambda it: it.decode and it.prefill
 )
-PREFILLED_BESIDE_DECODES = Expectation(
-    "generation",
-    "no prefill shared a pass with a decode",
-    lambda activity: any(launch.decode and launch.prefill for launch in activity.launches),
-)
-REPLAYED_GRAPHS = Expectation(
-    "generation",
-    "no CUDA graph was replayed",
-    lambda activity: any(launch.graph for launch in activity.launches),
-)
+REPLAYED_GRAPHS = _seen("generation", "no CUDA graph was replayed", lambda it: it.graph)
 EAGER = Expectation(
     "generation",
     "a CUDA graph was replayed",
     lambda activity: not any(launch.graph for launch in activity.launches),
 )
 COLD = Expectation(
-    "generation",
-    "the prefix cache was not empty",
-    lambda activity: not activity.events["cache_hit_tokens"],
+    "generation", "the prefix cache was not empty", lambda it: not it.events["cache_hit_tokens"]
 )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from certify.core.errors import UsageError
+from certify.core.maps import leaves, merge
 from certify.core.resolved import Resolved
 from certify.core.schema import ROLES, Config
 from certify.families import presets
@@ -77,7 +78,7 @@ def ran_config(report: Report) -> dict[str, Any]:
     """A key that an older report lacks did not exist yet, and so had its default."""
     if report.kind != "run":
         return report.config
-    return _with_defaults(report.config, Config().model_dump(mode="json"))
+    return merge(Config().model_dump(mode="json"), report.config)
 
 
 def same(first: object, second: object) -> bool:
@@ -90,7 +91,7 @@ def spell(value: object) -> str:
 
 def _is_empty(resolved: Resolved) -> bool:
     """A file that a failed step left empty would otherwise ask for the defaults."""
-    from certify.config.tree import leaves, read_file
+    from certify.config.tree import read_file
 
     file = resolved.files[0]
     if any(it.place.startswith(file) for it in resolved.settings.values()):
@@ -98,12 +99,6 @@ def _is_empty(resolved: Resolved) -> bool:
     # Overrides may hide all its settings. A pipe cannot be read again to see.
     tree = read_file(Path(file))[0] if os.path.isfile(file) else {}
     return all(value is None for _, value in leaves(tree))
-
-
-def _with_defaults(value: Any, default: Any) -> Any:
-    if not (isinstance(value, dict) and isinstance(default, dict)):
-        return value
-    return default | {key: _with_defaults(item, default.get(key)) for key, item in value.items()}
 
 
 def _differences(ran: Any, asked: Any, ignored: set[str], path: str = "") -> Iterator[str]:

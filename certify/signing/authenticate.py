@@ -7,16 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from certify.report import EVIDENCE_FILE, REPORT_FILE, SIGNATURE_FILE
+from certify.report import EVIDENCE_FILE, REPORT_FILE, SIGNATURE_FILE, read
 from certify.report.evidence import Evidence
-from certify.report.read import (
-    InvalidReport,
-    parse_evidence,
-    parse_json,
-    parse_model,
-    parse_report,
-    read_file,
-)
+from certify.report.read import InvalidReport, read_file
 from certify.report.schema import Report
 from certify.signing.audit import audit
 from certify.signing.bundle import SIGNED_FILES, Bundle, signed_message
@@ -36,12 +29,12 @@ def authenticate(
     folder: Path, trusted: Sequence[TrustedKey], *, allow_retired: bool = False
 ) -> SignedRun:
     """Raise `InvalidReport` otherwise. Each file is read once, and parsed only if signed."""
-    bundle = parse_model(Bundle, read_file(folder, SIGNATURE_FILE), SIGNATURE_FILE)
+    bundle = read.parse_model(Bundle, read_file(folder, SIGNATURE_FILE), SIGNATURE_FILE)
     signer = _signer(bundle, trusted)
     if signer.retired and not allow_retired:
         raise InvalidReport(f"the signing key {signer.key_id} is retired")
 
-    statement = parse_json(bundle.dsse_envelope.payload, "the signed statement")
+    statement = read.parse_json(bundle.dsse_envelope.payload, "the signed statement")
     if not (isinstance(statement, dict) and isinstance(statement.get("subject"), list)):
         raise InvalidReport("the signed statement has no subjects")
     # The names are ours: a subject's name is only ever compared, never opened.
@@ -51,12 +44,12 @@ def authenticate(
         if subject not in statement["subject"]:
             raise InvalidReport(f"{subject['name']} is not the file that was signed")
 
-    report = parse_report(files[REPORT_FILE])
+    report = read.parse_report(files[REPORT_FILE])
     expected = make_statement(report, subjects)
     for name in expected | statement:
         if name not in expected or statement.get(name) != expected[name]:
             raise InvalidReport(f"the signed statement's {name} does not fit this report")
-    evidence = parse_evidence(files[EVIDENCE_FILE])
+    evidence = read.parse_evidence(files[EVIDENCE_FILE])
     audit(report, evidence)
     return SignedRun(report, evidence, signer)
 

@@ -1,8 +1,9 @@
 """Whether the code that ran is the commit's, by what the run recorded of its imports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from certify.core.schema import ROLES
+from certify.core.wording import some
 from certify.report.schema import Import, Report
 
 MAX_NAMED = 5
@@ -14,8 +15,8 @@ def other_versions(report: Report) -> Iterator[str]:
         where = f"{it.name} was imported from {it.path}"
         if it.in_commit == "differs":
             yield (
-                f"the commit holds another version of {_some(it.differing)} than the one that ran: "
-                f"{where}. Install the commit's code, and run again"
+                f"the commit holds another version of {some(it.differing, MAX_NAMED)} than the "
+                f"one that ran: {where}. Install the commit's code, and run again"
             )
         elif it.in_commit == "same" and not _against_the_source(report, it):
             yield f"another version of the checkout ran: {where}, at commit {it.compared_with}"
@@ -35,7 +36,7 @@ def left_open(report: Report) -> Iterator[str]:
         elif it.in_commit == "absent" and any(f"{m}.".startswith(f"{it.name}.") for m in named):
             yield f"the commit does not hold {it.name}, which was imported from {it.path}"
         if it.not_compared:
-            yield f"the commit has no source to compare with {_some(it.not_compared)}"
+            yield f"the commit has no source to compare with {some(it.not_compared, MAX_NAMED)}"
 
 
 def _against_the_source(report: Report, package: Import) -> bool:
@@ -51,8 +52,3 @@ def _named_modules(report: Report) -> set[str]:
         kernels = report.setting(f"{role}.kernels")
         targets += kernels.values() if isinstance(kernels, dict) else ()
     return {it.partition(":")[0] for it in targets if isinstance(it, str) and ":" in it}
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - MAX_NAMED
-    return ", ".join(names[:MAX_NAMED]) + f" and {more:,} more" * (more > 0)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from certify.commands.compare.history import History
 from certify.commands.compare.movement import Movement
 from certify.comparison.bits import Comparison, finite_or_none
-from certify.comparison.metrics import ulp_distance
+from certify.comparison.metrics import finite_ulps
 from certify.report.evidence import Evidence
 from certify.report.schema import Report
 from certify.signing.authenticate import SignedRun
@@ -24,13 +24,9 @@ MAX_LABELS = 9
 def run_figures(report: Report, evidence: Evidence) -> list[Bars | Grid]:
     if not evidence.mask.any():
         return list(divergence_figures(report.divergence))
-    generation = evidence.generation_logprobs[evidence.mask]
-    training = evidence.training_logprobs[evidence.mask]
-    finite = np.isfinite(generation) & np.isfinite(training)
-    ulps = np.where(finite, ulp_distance(generation, training), -1)
-    bad = Comparison(evidence).bad
+    ulps = finite_ulps(evidence.generation_logprobs, evidence.training_logprobs)[evidence.mask]
     return [
-        token_map("Mismatches by sequence and position", report, evidence, evidence.mask, bad),
+        _mismatches("Mismatches by sequence and position", report, evidence),
         *divergence_figures(report.divergence),
         _histogram("between the sides' logprobs", ulps),
         _kl_by_step(evidence),
@@ -46,23 +42,23 @@ def history_figures(history: History, runs: Sequence[SignedRun]) -> list[Bars | 
         movement = Movement(before, after)
         shared, moved = np.zeros((2, len(evidence.mask)), bool)
         shared[movement.new], moved[movement.new] = True, movement.moved
-        figures.append(
-            token_map("Bits that moved between the runs", report, evidence, shared, moved)
-        )
+        title = "Bits that moved between the runs"
+        figures.append(token_map(title, report, evidence, shared, moved))
         figures.append(_histogram("between the runs' logprobs", movement.ulps()))
     kl = {
         n: run.metrics.gen_kl_error for n, run in enumerate(history.runs, 1) if run.tokens.compared
     }
     figures.append(_kl_bars("KL by run", "run", kl))
     if report.tokens.differ:
-        bad = Comparison(evidence).bad
-        figures.append(
-            token_map("Mismatches in the later run", report, evidence, evidence.mask, bad)
-        )
+        figures.append(_mismatches("Mismatches in the later run", report, evidence))
     figures += divergence_figures(report.divergence)
     if evidence.step.any():
         figures.append(_kl_by_step(evidence, "KL by step, in the later run"))
     return figures
+
+
+def _mismatches(title: str, report: Report, evidence: Evidence) -> Grid:
+    return token_map(title, report, evidence, evidence.mask, Comparison(evidence).bad)
 
 
 def _histogram(between: str, ulps: NDArray[np.int64]) -> Bars:
@@ -96,7 +92,7 @@ def _rounded(power: int) -> str:
 
 def _kl_by_step(evidence: Evidence, title: str = "KL by step") -> Bars:
     mask = evidence.mask
-    of_token = np.repeat(evidence.step, np.diff(evidence.offsets))[mask]
+    of_token = evidence.spread(evidence.step)[mask]
     steps, index = np.unique(of_token, return_inverse=True)
     with np.errstate(all="ignore"):
         d = evidence.training_logprobs[mask].astype(np.float64) - evidence.generation_logprobs[mask]

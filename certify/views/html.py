@@ -4,7 +4,7 @@ from importlib import resources
 
 from jinja2 import Environment, StrictUndefined
 
-from certify.report.printable import printable
+from certify.core.wording import printable
 from certify.views.page import Grid, Page
 
 

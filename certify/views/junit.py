@@ -3,7 +3,7 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from certify.report.printable import printable
+from certify.core.wording import printable
 from certify.views.page import Page
 
 

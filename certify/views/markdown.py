@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from certify.report.printable import printable
+from certify.core.wording import printable
 from certify.views.page import Page, Row, Section
 
 MARKS = {"good": "&#x2705;", "warning": "&#x26A0;", "bad": "&#x274C;", "unknown": "&#x2754;"}

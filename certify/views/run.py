@@ -136,10 +136,8 @@ def _sides(report: Report) -> Iterator[Row]:
     for role, side in report.sides.items():
         if side.ranks:
             devices = words.listing(f"{n} on {name}" for name, n in Counter(side.ranks).items())
-            yield (
-                f"{role} ranks",
-                devices + (f", over {side.collectives}" if side.collectives else ""),
-            )
+            over = f", over {side.collectives}" if side.collectives else ""
+            yield f"{role} ranks", devices + over
         calls = (f"{name} {count:,}" for name, count in side.kernel_calls.items())
         yield f"{role} kernel calls", words.listing(calls)
         if side.uncovered_reductions:

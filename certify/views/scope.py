@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import JsonValue
 
+from certify.core.maps import find
 from certify.core.schema import ROLES, Layout
 from certify.report.schema import Scope
 from certify.views import words
@@ -37,13 +38,10 @@ def scope_rows(scope: Scope) -> Iterator[Row]:
 
 def setting(config: Settings, group: str, key: str) -> str:
     """A report of recorded logprobs has no model or engine in its config."""
-    values = config.get(group)
-    return str(values.get(key) or "") if isinstance(values, dict) else ""
+    return str(find(config, (group, key)) or "")
 
 
 def _layout(config: Settings, role: str) -> Iterator[str]:
-    side = config.get(role)
-    layout = side.get("layout") if isinstance(side, dict) else None
     for name, default in Layout():
-        if isinstance(layout, dict) and layout.get(name, default) != default:
-            yield f"{name}={words.value(layout[name])}"
+        if (value := find(config, (role, "layout", name), default)) != default:
+            yield f"{name}={words.value(value)}"

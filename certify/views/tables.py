@@ -9,8 +9,8 @@ import pandas as pd
 
 from certify.comparison.bits import Comparison
 from certify.comparison.metrics import ulp_distance
+from certify.core.wording import printable
 from certify.report.evidence import Evidence
-from certify.report.printable import printable
 from certify.report.schema import Report
 
 CHUNK = 2**16

@@ -1,22 +1,14 @@
 """A page as text: panels on a terminal, plain lines in a log."""
 
-from pathlib import Path
-
 from rich.console import Console
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from certify.report.printable import printable
-from certify.report.schema import Report
+from certify.core.wording import printable
 from certify.views.page import Page, Section
-from certify.views.run import verdict_page
 
 COLOURS = {"good": "green", "warning": "yellow", "bad": "red", "unknown": "magenta"}
-
-
-def print_verdict(report: Report, folder: Path, console: Console) -> None:
-    print_page(verdict_page(report, folder), console)
 
 
 def print_page(page: Page, console: Console) -> None:

@@ -44,6 +44,10 @@ def is_one_of(module: Any, *kinds: type) -> bool:
     return isinstance(module, kinds) and origin(type(module)) in map(origin, kinds)
 
 
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

@@ -10,6 +10,7 @@ import torch
 
 from certify.protocol import Completion, Request, Sampling
 from harnesses.kernels import Kernels, truncate
+from harnesses.kernels.logprobs import stock_truncate
 
 DIGEST_ROWS = 64  # At a time, which bounds the int64 copy of the logits.
 DIGEST_WORDS = 4096
@@ -123,16 +124,3 @@ def tensor_digest(tensor: torch.Tensor) -> int:
 def _multipliers(width: int, device: torch.device) -> torch.Tensor:
     stream = hashlib.shake_128(b"certify row digest").digest(8 * width)
     return torch.from_numpy(np.frombuffer(stream, "<i8") | 1).to(device)
-
-
-def stock_truncate(
-    logits: torch.Tensor, temperature: float, top_k: int | None, top_p: float
-) -> torch.Tensor:
-    logits = logits.float() / temperature
-    if top_k is not None and top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
-    if top_p < 1:
-        ordered = logits.sort(descending=True).values
-        short_of_p = (ordered.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
-        logits = logits.masked_fill(logits < ordered.gather(1, short_of_p), -torch.inf)
-    return logits

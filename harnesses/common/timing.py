@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 import torch
 
 from certify.protocol import Job, Lap, UsageError, Work
-from harnesses.common.readout import stock_truncate
 from harnesses.kernels import Kernels, truncate
+from harnesses.kernels.logprobs import stock_truncate
 
 
 def now(device: torch.device) -> float:

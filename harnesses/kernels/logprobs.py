@@ -96,17 +96,23 @@ def _backward(
     return (processed.softmax(-1, dtype=torch.float32).mul_(-grad).scatter_add_(1, index, grad),)
 
 
-def _reference(
-    logits: Tensor, tokens: Tensor, temperature: float = 1, top_k: int = 0, top_p: float = 1
-) -> Tensor:
+def stock_truncate(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
+    """`truncate` in plain PyTorch."""
     logits = wide(logits) / temperature
-    if top_k:
+    if top_k is not None and top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     if top_p < 1:
         ranked = logits.sort(descending=True).values
         short_of_p = (ranked.softmax(-1).cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
         logits = logits.masked_fill(logits < ranked.gather(1, short_of_p), -torch.inf)
-    return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    return logits
+
+
+def _reference(
+    logits: Tensor, tokens: Tensor, temperature: float = 1, top_k: Any = None, top_p: float = 1
+) -> Tensor:
+    processed = stock_truncate(logits, temperature, top_k, top_p)
+    return processed.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 def _sample(draw: Draws, rows: int, vocabulary: int, truncated: bool) -> Arguments:

@@ -19,13 +19,11 @@ class Limits:
     """One engine's checks. Each takes a `Setup`, and raises `UsageError` as the harness would."""
 
     engine: ModuleType
+    capabilities: Callable[[Setup], Capabilities]
     # What it takes from generation_config.json to alter logits, with the values that do nothing.
     neutral: Mapping[str, object] = field(default_factory=dict)
     opt_out: str = ""  # How to make it skip that file, by the option `{key}`.
     rules: Callable[..., list[Finding]] = lambda *_: []  # Of its own kernels on both sides.
-
-    def capabilities(self, setup: Setup) -> Capabilities:
-        return self.engine.capabilities(setup)
 
     @property
     def checks(self) -> dict[str, Callable[[Setup], None]]:
@@ -51,7 +49,7 @@ class Limits:
 
 
 ENGINES = {
-    "megatron": Limits(megatron, rules=megatron_rules.rules),
-    "transformers": Limits(transformers, transformers.NEUTRAL),
-    "vllm": Limits(vllm, vllm.NEUTRAL, vllm.OPT_OUT),
+    "megatron": Limits(megatron, megatron.capabilities, rules=megatron_rules.rules),
+    "transformers": Limits(transformers, lambda _: transformers.CAPABILITIES, transformers.NEUTRAL),
+    "vllm": Limits(vllm, lambda _: vllm.CAPABILITIES, vllm.NEUTRAL, vllm.OPT_OUT),
 }

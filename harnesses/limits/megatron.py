@@ -1,10 +1,10 @@
 """What `engine: megatron` can run."""
 
-import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib import metadata
 
+from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
 from harnesses.limits.megatron_model import check_blocks, check_layout
@@ -114,10 +114,9 @@ def check_names(setup: Setup, names: Mapping[str, Collection[str]], fixed: Colle
         if key in fixed or key == "batch_invariant_mode":
             raise UsageError(f"{where} follows from model, layout, precision and stack. Set those.")
         if not owners:
-            near = difflib.get_close_matches(key, set().union(*names.values()), n=1)
             kinds = " or ".join(next(iter(it.values())) for it in SECTIONS[setup.role].values())
-            hint = f"Did you mean {near[0]}?" if near else "Remove it."
-            raise UsageError(f"{where} is no setting of Megatron's {kinds}. {hint}")
+            hint = suggestion(key, set().union(*names.values())) or " Remove it."
+            raise UsageError(f"{where} is no setting of Megatron's {kinds}.{hint}")
         if owners == ["model"] and invariant and key not in INVARIANT_SETTINGS:
             raise UsageError(
                 f"{where} would be ignored under stack=invariant, which has its own kernels. "

@@ -1,7 +1,6 @@
 """What `kernels` may name. Only a run imports the functions."""
 
-import difflib
-
+from certify.core.wording import suggestion
 from certify.protocol import Setup, UsageError
 from harnesses.operators import REGISTRY
 
@@ -10,8 +9,7 @@ def check_replacements(setup: Setup) -> None:
     for operator, target in setup.side.kernels.items():
         key = f"{setup.role}.kernels.{operator}"
         if operator not in REGISTRY:
-            near = difflib.get_close_matches(operator, REGISTRY, n=1)
-            hint = f"Did you mean {near[0]}? " if near else ""
-            raise UsageError(f"{key} is no operator. {hint}Use {', '.join(REGISTRY)}.")
+            hint = suggestion(operator, REGISTRY)
+            raise UsageError(f"{key} is no operator.{hint} Use {', '.join(REGISTRY)}.")
         if ":" not in target:
             raise UsageError(f"{key}={target} names no function. Write package.module:function.")

@@ -55,10 +55,6 @@ CAPABILITIES = Capabilities(
 )
 
 
-def capabilities(setup: Setup) -> Capabilities:
-    return CAPABILITIES
-
-
 def check_release(version: str) -> None:
     if Version(version) < Version(OLDEST):
         raise UsageError(f"Transformers is {version}. Install {OLDEST} or later.")

@@ -1,11 +1,11 @@
 """What `engine: vllm` can run."""
 
-import difflib
 import sys
 from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
+from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
 from harnesses.limits.models import check_invariant, check_tensor_parallel
@@ -74,10 +74,6 @@ UNDER_THE_PLUGIN = {
     "linear_backend": ("auto",),
     "kv_cache_dtype": ("auto",),
 }
-
-
-def capabilities(setup: Setup) -> Capabilities:
-    return CAPABILITIES
 
 
 def version() -> str:
@@ -156,9 +152,8 @@ def check_settings(setup: Setup) -> None:
 def check_names(options: Collection[str], known: Collection[str]) -> None:
     for key in options:
         if key not in known:
-            near = difflib.get_close_matches(key, known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else "Use the names of vllm.EngineArgs."
-            raise UsageError(f"generation.options.{key} is no setting of vLLM. {hint}")
+            hint = suggestion(key, known) or " Use the names of vllm.EngineArgs."
+            raise UsageError(f"generation.options.{key} is no setting of vLLM.{hint}")
 
 
 def option_names() -> frozenset[str]:

@@ -16,14 +16,8 @@ from megatron.core.utils import unwrap_model
 from torch.distributed.tensor import DTensor
 
 from certify.core.spec import ModelSpec
-from harnesses.common.forwards import (
-    is_patched,
-    is_replaced,
-    lacking,
-    origin,
-    patched_over,
-    unknown,
-)
+from harnesses.common import forwards
+from harnesses.common.forwards import is_patched, is_replaced, origin
 from harnesses.megatron.shape import arithmetic_settings
 
 # Settings of a `TransformerConfig` that change a result or a gradient, and the value that we cover.
@@ -138,17 +132,17 @@ def _other_positions(model: Any, spec: ModelSpec) -> Iterator[str]:
 
 def _unknown_modules(model: Any) -> Iterator[str]:
     if not isinstance(model, GPTModel | HybridModel):
-        yield unknown("", model)
+        yield forwards.unknown("", model)
         return
     for path, module in model.named_modules():
         if module is not model and not origin(type(module)).startswith(KNOWN):
-            yield unknown(path, module)
+            yield forwards.unknown(path, module)
             return  # `places` could not walk what is left.
     for kind, module in places(model):
         if kind == "unknown":
-            yield unknown(_path(model, module), module)
+            yield forwards.unknown(_path(model, module), module)
         elif is_patched(module):
-            yield patched_over(_path(model, module))
+            yield forwards.patched_over(_path(model, module))
 
 
 def places(model: Any) -> Iterator[Place]:
@@ -222,4 +216,4 @@ def gaps(model: Any) -> Iterator[str]:
     for kind, module in places(model):
         for part in [module, module.core_attention] if kind == "attention" else [module]:
             if not is_replaced(part):
-                yield lacking(_path(model, part))
+                yield forwards.lacking(_path(model, part))

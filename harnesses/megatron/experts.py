@@ -15,10 +15,11 @@ from torch.nn.functional import pad
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.mxfp8_linear import mxfp8_of
 from harnesses.megatron.compat.layers import announce_use, expert_linears, expert_weights
 from harnesses.megatron.groups import gatherer
-from harnesses.megatron.precision import with_precision
 from harnesses.megatron.reuse import kept, reused
+from harnesses.precision.storage import placeholder
 
 LINEARS = ("linear_fc1", "linear_fc2")
 
@@ -130,13 +131,21 @@ def pack(experts: Any) -> None:
         torch.cuda.empty_cache()
 
 
-@with_precision
 def stacked(weights: list[Any]) -> Tensor:
-    if not _adjacent(weights):  # The distributed optimizer lays parameters out in its own order.
-        return torch.stack(weights)
-    first = weights[0].detach()
-    view = first.as_strided((len(weights), *first.shape), (first.numel(), *first.stride()))
-    return differentiable(lambda *_: view, lambda grad, *_: grad.unbind(), *weights)
+    """The experts' weights as one operand, which computes in the format that they do."""
+    first, mxfp8 = weights[0].detach(), mxfp8_of(weights[0])
+    shape, view = (len(weights), *first.shape), None
+    if mxfp8 and mxfp8.stored is not None:
+        view = placeholder(first, shape)
+    elif _adjacent(weights):  # The distributed optimizer lays parameters out in its own order.
+        view = first.as_strided(shape, (first.numel(), *first.stride()))
+    if view is None:
+        stack: Any = torch.stack(weights)
+    else:
+        stack = differentiable(lambda *_: view, lambda grad, *_: grad.unbind(), *weights)
+    if mxfp8:
+        stack.mxfp8 = mxfp8.experts
+    return stack
 
 
 def _in_a_buffer(weight: Tensor) -> bool:
@@ -146,7 +155,5 @@ def _in_a_buffer(weight: Tensor) -> bool:
 def _adjacent(weights: list[Any]) -> bool:
     start, size = weights[0].data_ptr(), weights[0].nbytes
     storages = {it.untyped_storage().data_ptr() for it in (weights[0], weights[-1])}
-    in_order = [*map(Tensor.data_ptr, weights)] == [
-        *range(start, start + len(weights) * size, size)
-    ]
-    return in_order and len(storages) == 1
+    places = range(start, start + len(weights) * size, size)
+    return [*map(Tensor.data_ptr, weights)] == [*places] and len(storages) == 1

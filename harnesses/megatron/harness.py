@@ -1,7 +1,7 @@
 """The harness for `engine: megatron`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,7 +24,7 @@ from certify.protocol import (
     Work,
 )
 from harnesses.base import Coordinates, TorchHarness
-from harnesses.common.control import planted_difference
+from harnesses.common.control import scoring
 from harnesses.limits import megatron as limits
 from harnesses.megatron import fp8, sampling
 from harnesses.megatron.attention import use_attention
@@ -122,7 +122,7 @@ class MegatronHarness(TorchHarness):
             self.operators = beside.operators | ({"logprobs"} if self.invariant else set())
             return
         # Transformer Engine keeps what a backward pass needs of an FP8 weight only with gradients.
-        with self._stand_ins(), torch.set_grad_enabled(self.setup.role == "training"):
+        with devices.stand_ins(self.device), torch.set_grad_enabled(self.setup.role == "training"):
             config = self._model_settings.build("model", TransformerConfig, **self.chosen.fixed)
             groups = make_groups(self.setup)
             self.network = build_network(self.setup, config, groups, self.device)
@@ -182,12 +182,8 @@ class MegatronHarness(TorchHarness):
         return engine.start(self.network, config, self.invariant, watch)
 
     def score(self, job: Job) -> Outcome:
-        with self._running(job) as passes, reusing(), ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(job.schedule.gradients))
-            # No backward pass follows, so the autograd graph need keep no activations.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_forget, _forget))
-            if job.control and self.network.pre_process:
-                stack.enter_context(planted_difference(self.network.decoder.layers[0]))
+        first_layer = self.network.decoder.layers[0] if self.network.pre_process else None
+        with self._running(job) as passes, reusing(), scoring(job, first_layer):
             completions = self._scoring(passes).run(self.network)
         return passes.recorder.outcome(completions)
 
@@ -203,9 +199,9 @@ class MegatronHarness(TorchHarness):
     def time(self, job: Job) -> dict[Work, Lap]:
         self.network.train(self.setup.role == "training")
         if self.network.training:
-            with self._stand_ins(), torch.enable_grad():
+            with devices.stand_ins(self.device), torch.enable_grad():
                 return time_training(self.network, job, self.head(job), self._alignment)
-        with self._stand_ins(), InferenceMode.active(), torch.no_grad():
+        with devices.stand_ins(self.device), InferenceMode.active(), torch.no_grad():
             if self._engine is None:
                 self._engine = self._start_engine()
             return time_generation(self._engine, job, self.head(job))
@@ -244,7 +240,7 @@ class MegatronHarness(TorchHarness):
                 module.refresh_cache()
         self.network.set_is_first_microbatch()
         if self._engine is not None:
-            with self._stand_ins():
+            with devices.stand_ins(self.device):
                 self._engine.reset()
 
     @contextmanager
@@ -252,7 +248,7 @@ class MegatronHarness(TorchHarness):
         if self._engine is None:
             yield
             return
-        with self._stand_ins(), InferenceMode.active():
+        with devices.stand_ins(self.device), InferenceMode.active():
             self._engine.suspend()
             yield
             self._engine.resume()
@@ -271,13 +267,6 @@ class MegatronHarness(TorchHarness):
 
     @contextmanager
     def _running(self, job: Job) -> Iterator[Passes]:
-        with self._stand_ins(), self.recording(job) as recorder:
+        with devices.stand_ins(self.device), self.recording(job) as recorder:
             watch = self.watch if self.invariant else None
             yield Passes(recorder, self.readout(job), self.routers, watch, self.progress)
-
-    def _stand_ins(self) -> AbstractContextManager:
-        return devices.stand_ins(self.device)
-
-
-def _forget(value: Any) -> Any:
-    return None

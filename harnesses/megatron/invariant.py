@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certify.protocol import UsageError
 from harnesses.common import mamba
-from harnesses.common.forwards import autocast_dtype, refuse, replace_forward
+from harnesses.common.forwards import as_rows, autocast_dtype, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.limits.models import check_invariant
 from harnesses.megatron import coverage
@@ -93,10 +93,6 @@ def install(
     return operators
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 @dataclass
 class Forwards:
     """A forward pass for each kind of module, on the module's own parameters."""
@@ -132,7 +128,7 @@ class Forwards:
 
     def row_linear(self, module: Any, x: Tensor) -> tuple[Tensor, None]:
         slices, gather = self.slices // self.tp.size(), gatherer(self.tp)
-        y = self.kernels.row_parallel_linear(_rows(x), module.weight, None, slices, gather)
+        y = self.kernels.row_parallel_linear(as_rows(x), module.weight, None, slices, gather)
         y = y.unflatten(0, x.shape[:-1])
         if self.config.sequence_parallel:
             y = parallel.scatter_to_sequence_parallel_region(y, self.tp)
@@ -141,13 +137,15 @@ class Forwards:
     def mlp(self, module: Any, x: Tensor, **unused: Any) -> tuple[Tensor, None]:
         both = module.linear_fc1(x)[0]
         if self.config.gated_linear_unit:
-            activated = self.kernels.swiglu(*_rows(both).chunk(2, -1))
+            activated = self.kernels.swiglu(*as_rows(both).chunk(2, -1))
         else:
-            activated = self.kernels.squared_relu(_rows(both))
+            activated = self.kernels.squared_relu(as_rows(both))
         return module.linear_fc2(activated.unflatten(0, both.shape[:-1]))
 
     def _normalized(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.kernels.rms_norm(_rows(x), weight, self.config.layernorm_epsilon).view(x.shape)
+        return self.kernels.rms_norm(as_rows(x), weight, self.config.layernorm_epsilon).view(
+            x.shape
+        )
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, scattered: bool) -> Tensor:
         if (asked := autocast_dtype(x)) not in (None, weight.dtype):
@@ -159,4 +157,4 @@ class Forwards:
             x = parallel.gather_from_sequence_parallel_region(x, True, self.tp)
         elif self.tp.size() > 1:
             x = parallel.copy_to_tensor_model_parallel_region(x, self.tp)
-        return self.kernels.linear(_rows(x), weight, bias).unflatten(0, x.shape[:-1])
+        return self.kernels.linear(as_rows(x), weight, bias).unflatten(0, x.shape[:-1])

@@ -54,6 +54,18 @@ class Microbatch:
         return PackedSeqParams("thd", offsets, offsets, max_seqlen_q=longest, max_seqlen_kv=longest)
 
 
+def run_schedule(model: Any, forward: Any, batches: list[Microbatch], forward_only: bool) -> None:
+    get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=iter(batches),
+        model=model,
+        num_microbatches=len(batches),
+        seq_length=None,  # Pipeline stages tell each other their shapes.
+        micro_batch_size=len(batches[0].requests),
+        forward_only=forward_only,
+    )
+
+
 class Scoring:
     def __init__(self, network: Any, passes: Passes, alignment: int, device: torch.device) -> None:
         self.network, self.passes, self.alignment, self.device = network, passes, alignment, device
@@ -66,15 +78,8 @@ class Scoring:
         requests = rotated(self.job.requests, self.network.pg_collection)
         size = self.job.schedule.batch_size
         batches = [requests[start : start + size] for start in range(0, len(requests), size)]
-        get_forward_backward_func()(
-            forward_step_func=partial(self._forward, loss),
-            data_iterator=(Microbatch.of(it, self.packed, self.alignment) for it in batches),
-            model=model,
-            num_microbatches=len(batches),
-            seq_length=None,  # Pipeline stages tell each other their shapes.
-            micro_batch_size=size,
-            forward_only=loss is None,
-        )
+        laid_out = [Microbatch.of(it, self.packed, self.alignment) for it in batches]
+        run_schedule(model, partial(self._forward, loss), laid_out, forward_only=loss is None)
         return [self.results.get(request.id) for request in self.job.requests]
 
     def _forward(self, loss: Loss | None, batches: Iterator[Microbatch], model: Any) -> Any:

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from megatron.core.inference.sampling_params import SamplingParams
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from certify.protocol import Job, Lap, UsageError, Work
 from harnesses.common.timing import Head, Stopwatch, drop_gradients, now
 from harnesses.megatron.compat.engine import Pass, observed
-from harnesses.megatron.scoring import Microbatch
+from harnesses.megatron.scoring import Microbatch, run_schedule
 
 
 def time_generation(engine: Any, job: Job, head: Head) -> dict[Work, Lap]:
@@ -50,15 +49,7 @@ def time_training(network: Any, job: Job, head: Head, alignment: int) -> dict[Wo
         return output, lambda logits: (head.loss(logits, tokens), {})
 
     start = now(device)
-    get_forward_backward_func()(
-        forward_step_func=forward,
-        data_iterator=iter([batch]),
-        model=network,
-        num_microbatches=1,
-        seq_length=None,
-        micro_batch_size=len(job.requests),
-        forward_only=False,
-    )
+    run_schedule(network, forward, [batch], forward_only=False)
     lap = Lap(batch.rows, now(device) - start)
     drop_gradients(network)
     return {"training": lap}

@@ -102,9 +102,8 @@ def _sequences(query: "Query", kernels: Kernels) -> Span | None:
 
 def _keys(query: "Query", kernels: Kernels) -> Span | None:
     real, query = query.length, query.doubled()
-    precise = Query(
-        query.call.having(**{n: query.call.arguments[n].float() for n in "qkv"}), query.row
-    )
+    wide = {name: query.call.arguments[name].float() for name in "qkv"}
+    precise = Query(query.call.having(**wide), query.row)
 
     def varies(source: Query, others: list[Kernels], queries: int, keys: int) -> bool:
         decode, prefill = source.ending(keys, 1), source.ending(keys, min(queries, keys))
@@ -183,10 +182,6 @@ class Query:
     def packed(self) -> "Query":
         call, pages = self.ending(self.keys, 1), self.batch.block_table[self.sequence]
         k, v = (call.arguments[name][pages].flatten(0, 1) for name in "kv")
-        offsets, lengths = (
-            call.arguments["batch"].query_offsets,
-            call.arguments["batch"].key_lengths,
-        )
-        return Query(
-            call.having(k=k, v=v, batch=AttentionBatch(offsets, lengths, 1, offsets[:1])), 0
-        )
+        own = call.arguments["batch"]
+        batch = AttentionBatch(own.query_offsets, own.key_lengths, 1, own.query_offsets[:1])
+        return Query(call.having(k=k, v=v, batch=batch), 0)

@@ -107,11 +107,8 @@ class Capture(Tracer):
             self._examine_kernel(index.flatten().tolist())
         else:
             assert self.frame is not None
-            total, tokens, place = (
-                len(self.call[0].first),
-                len(self.frame.keys),
-                self.frame.places[0],
-            )
+            total = len(self.call[0].first)
+            tokens, place = len(self.frame.keys), self.frame.places[0]
             if total % tokens:
                 tokens, place = len(rows), int(index.flatten()[0])
             each = total // tokens  # A norm over heads has several rows for each token.

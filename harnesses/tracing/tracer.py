@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from certify.core.spec import ModelSpec
 from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
 from harnesses.common.recorder import RowKeys
@@ -38,6 +39,20 @@ class Frame:
     index: Tensor  # `places`, on the device.
     hashes: Tensor  # [points, places]
     seen: NDArray[np.bool_]
+
+
+def modules_of(
+    network: Any, spec: ModelSpec, sites: Any
+) -> Iterator[tuple[str, Any, int, Site | None]]:
+    """Each module's path, itself, its layer, and what an engine's `sites` say of it."""
+    modules = dict(network.named_modules())
+    for path, module in modules.items():
+        if match := IN_LAYER.fullmatch(path):
+            # Under pipeline parallelism, Megatron's paths count from 0 on every stage.
+            layer = getattr(modules[match[1]], "layer_number", int(match[2]) + 1) - 1
+            yield path, module, layer, sites.LAYER.get(match[3])
+        else:
+            yield path, module, len(spec.layers), sites.HEAD.get(path.split(".")[-1])
 
 
 def _in_pass_order(
@@ -69,8 +84,11 @@ class Tracer:
     def attached(self) -> Iterator[None]:
         harness = self.harness
         with ExitStack() as stack:
-            for path, module, layer, site in self._sites():
-                where = path, layer, site
+            for path, module, layer, site in modules_of(harness.network, self.spec, self.sites):
+                if site is None:
+                    continue
+                identity = site.needs and not hasattr(module, site.needs)
+                where = path, layer, replace(site, outputs=()) if identity else site
                 before, after = partial(self.enter, *where), partial(self.leave, *where)
                 if site.transposed:
                     parent = harness.network.get_submodule(path.rpartition(".")[0])
@@ -85,19 +103,6 @@ class Tracer:
             harness.listeners.append(self.launch)
             stack.callback(harness.listeners.remove, self.launch)
             yield
-
-    def _sites(self) -> Iterator[tuple[str, Any, int, Site]]:
-        sites, modules = self.sites, dict(self.harness.network.named_modules())
-        for path, module in modules.items():
-            if match := IN_LAYER.fullmatch(path):
-                # Under pipeline parallelism, Megatron's paths count from 0 on every stage.
-                layer = getattr(modules[match[1]], "layer_number", int(match[2]) + 1) - 1
-                site = sites.LAYER.get(match[3])
-            else:
-                layer, site = len(self.spec.layers), sites.HEAD.get(path.split(".")[-1])
-            if site:
-                identity = site.needs and not hasattr(module, site.needs)
-                yield path, module, layer, replace(site, outputs=()) if identity else site
 
     @contextmanager
     def _tapped(self, kernels: Any) -> Iterator[None]:
@@ -286,14 +291,7 @@ class Tracer:
             "outcome": outcome,
         }
 
-    def _add_results(
-        self,
-        job: Job,
-        outcome: Outcome,
-        rows: NDArray[Any],
-        hashes: NDArray[Any],
-        seen: NDArray[Any],
-    ) -> None:
+    def _add_results(self, job: Job, outcome: Outcome, rows: Any, hashes: Any, seen: Any) -> None:
         columns = {(request, position): n for n, (_, request, position) in enumerate(rows.tolist())}
         heads = [path for path, _ in self.harness.network.named_modules()]
         head = next((p for p in heads if p.endswith(("lm_head", "output_layer"))), None)
@@ -303,12 +301,8 @@ class Tracer:
                 continue
             # The row at one position predicts the next token.
             places = np.array([columns.get((request.id, at - 1), -1) for at in request.positions])
+            known, last = places >= 0, len(self.spec.layers)
             for name, field in RESULTS.items():
-                number, values = (
-                    self.numbers[len(self.spec.layers), name],
-                    getattr(completion, field),
-                )
-                hashes[number, places[places >= 0]] = values.view(f"<i{values.itemsize}")[
-                    places >= 0
-                ]
-                seen[number, places[places >= 0]] = True
+                number, values = self.numbers[last, name], getattr(completion, field)
+                hashes[number, places[known]] = values.view(f"<i{values.itemsize}")[known]
+                seen[number, places[known]] = True

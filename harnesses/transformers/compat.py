@@ -3,19 +3,24 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import cache, wraps
 from typing import Any
 
 import torch
 import transformers
+from torch.distributed.fsdp import FSDPModule
 from transformers.utils import chat_template_utils
 
-from certify.protocol import UsageError
-from harnesses.common.forwards import is_one_of
+from harnesses.common.forwards import is_one_of, is_patched
+from harnesses.common.patching import Seams
 from harnesses.limits.transformers import OLDEST, check_release
+
+_seams = Seams(
+    lambda: f"Transformers {transformers.__version__}", f"Install a release closer to {OLDEST}."
+)
 
 ATTENTION = "certify_invariant"
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
@@ -46,16 +51,10 @@ def warp(logits: torch.Tensor, temperature: float, top_k: int | None, top_p: flo
     return warpers(None, logits.float())
 
 
-@contextmanager
-def template_date(date: datetime) -> Iterator[None]:
+def template_date(date: datetime) -> AbstractContextManager:
     """Stop the clock of chat templates. Newer releases take no function as a template variable."""
-    _require(chat_template_utils, "datetime")
-    clock = chat_template_utils.datetime
-    chat_template_utils.datetime = type("Stopped", (clock,), {"now": staticmethod(lambda: date)})
-    try:
-        yield
-    finally:
-        chat_template_utils.datetime = clock
+    stopped = type("Stopped", (datetime,), {"now": staticmethod(lambda: date)})
+    return _seams.patched(chat_template_utils, "datetime", stopped)
 
 
 def module_kind(module: torch.nn.Module) -> str | None:
@@ -63,7 +62,7 @@ def module_kind(module: torch.nn.Module) -> str | None:
         return "Linear"
     for kind, attributes in MODULE_KINDS.items():
         if type(module).__name__.lower().endswith(kind.lower()):
-            _require(module, *attributes)
+            _seams.require(module, *attributes)
             return kind
     return None
 
@@ -82,7 +81,7 @@ def by_name(model: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def mamba_states(layer: Any) -> Any:
     """The convolution's and the scan's state in a layer of a cache, or None before any pass."""
-    _require(layer, "has_previous_state", "conv_states", "recurrent_states", "record_past")
+    _seams.require(layer, "has_previous_state", "conv_states", "recurrent_states", "record_past")
     if layer.record_past:
         raise ValueError("the invariant Mamba layer keeps no past states to roll back to")
     states = layer.conv_states[0], layer.recurrent_states[0]
@@ -138,7 +137,7 @@ def drop_hub_kernels(model: Any) -> None:
 
 def use_attention(model: Any, attention: Callable[..., Any]) -> None:
     """With no mask function registered under its name, Transformers builds no mask for it."""
-    _require(model.config, "_attn_implementation")
+    _seams.require(model.config, "_attn_implementation")
     transformers.AttentionInterface.register(ATTENTION, attention)
     model.config._attn_implementation = ATTENTION
 
@@ -154,7 +153,7 @@ def let_rotary_be_a_function(model: Any) -> None:
     still reach the original.
     """
     modeling: Any = sys.modules[type(model.base_model).__module__]
-    _require(modeling, "apply_rotary_pos_emb")
+    _seams.require(modeling, "apply_rotary_pos_emb")
     original = modeling.apply_rotary_pos_emb
     if hasattr(original, "takes_functions"):
         return
@@ -169,15 +168,17 @@ def let_rotary_be_a_function(model: Any) -> None:
 
 def rebuild_rotary(model: Any, device: torch.device) -> None:
     """A model made on the meta device has no values in its rotary buffers."""
-    _require(model.base_model, "rotary_emb")
+    _seams.require(model.base_model, "rotary_emb")
     model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
 
 
-def _require(owner: object, *names: str) -> None:
-    for name in names:
-        if not hasattr(owner, name):
-            raise UsageError(
-                f"Transformers {transformers.__version__} has no {name} in "
-                f"{getattr(owner, '__name__', type(owner).__name__)}, which certify relies on. "
-                f"Install a release closer to {OLDEST}."
-            )
+def may_be_adapted(linear: Any) -> bool:
+    """A patched linear may be an adapter. Accelerate's patch only moves tensors between devices."""
+    return is_patched(linear) and not hasattr(linear, "_hf_hook")
+
+
+def head_widens(model: Any) -> bool:
+    """Whether FSDP2 gives the head's result another dtype than its weights'."""
+    head = getattr(model, "lm_head", None)
+    policy = head._get_fsdp_state()._mp_policy if isinstance(head, FSDPModule) else None
+    return policy is not None and policy.output_dtype not in (None, policy.param_dtype)

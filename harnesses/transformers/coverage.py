@@ -9,15 +9,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from harnesses.common.forwards import (
-    is_one_of,
-    is_patched,
-    is_replaced,
-    lacking,
-    origin,
-    patched_over,
-    unknown,
-)
+from harnesses.common import forwards
+from harnesses.common.forwards import is_one_of, is_replaced, origin
 from harnesses.transformers import compat
 
 WRAPPERS = nn.parallel.DistributedDataParallel, FullyShardedDataParallel, CheckpointWrapper
@@ -39,18 +32,13 @@ def unwrap(model: Any) -> Any:
 def uncovered(model: Any) -> Iterator[str]:
     """The modules of an unwrapped model that the kernels can neither replace nor leave alone."""
     if not isinstance(model, PreTrainedModel):
-        yield unknown("", model)
+        yield forwards.unknown("", model)
         return
     for path, module in model.named_modules():
         if module is not model and not origin(type(module)).startswith(KNOWN):
-            yield unknown(path, module)
-        # A patched linear may be an adapter. Accelerate's patch only moves tensors between devices.
-        elif isinstance(module, nn.Linear) and is_patched(module) and not _is_dispatched(module):
-            yield patched_over(path)
-
-
-def _is_dispatched(module: Any) -> bool:
-    return hasattr(module, "_hf_hook")
+            yield forwards.unknown(path, module)
+        elif isinstance(module, nn.Linear) and compat.may_be_adapted(module):
+            yield forwards.patched_over(path)
 
 
 def tensor_parallel(model: Any) -> Iterator[str]:
@@ -71,19 +59,14 @@ def lost(model: Any) -> Iterator[str]:
         return
     for path, module in model.named_modules():
         if compat.module_kind(module) is not None and not is_replaced(module):
-            yield lacking(path)
+            yield forwards.lacking(path)
     if not compat.has_attention(model):
-        yield lacking("Attention")
-    if getattr(model.config, "logits_scaling", 1) != 1 and _widens(getattr(model, "lm_head", None)):
+        yield forwards.lacking("Attention")
+    if getattr(model.config, "logits_scaling", 1) != 1 and compat.head_widens(model):
         yield (
             "lm_head has an output_dtype of its own, so its logits would be scaled without "
             "rounding. Shard it with the model, and not by itself."
         )
-
-
-def _widens(module: Any) -> bool:
-    policy = module._get_fsdp_state()._mp_policy if isinstance(module, FSDPModule) else None
-    return policy is not None and policy.output_dtype not in (None, policy.param_dtype)
 
 
 def gaps(model: Any) -> Iterator[str]:

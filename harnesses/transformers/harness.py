@@ -1,25 +1,15 @@
 """The harness for `engine: transformers`."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from certify.protocol import (
-    Completion,
-    Job,
-    Lap,
-    Outcome,
-    Progress,
-    Request,
-    Setup,
-    Work,
-)
+from certify.protocol import Completion, Job, Lap, Outcome, Progress, Request, Setup, Work
 from harnesses.base import TorchHarness
 from harnesses.common import platform
-from harnesses.common.control import planted_difference
+from harnesses.common.control import scoring
 from harnesses.common.grpo import MasterAdam, clipped_loss
 from harnesses.common.readout import OUR_DRAW
 from harnesses.common.recorder import Recorder
@@ -94,13 +84,7 @@ class TransformersHarness(TorchHarness):
     def score(self, job: Job) -> Outcome:
         self.network.train()
         first_layer, completions = self.network.base_model.layers[0], []
-        with (
-            self.recording(job) as recorder,
-            torch.set_grad_enabled(job.schedule.gradients),
-            # No backward pass follows, so the autograd graph need keep no activations.
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-            planted_difference(first_layer) if job.control else nullcontext(),
-        ):
+        with self.recording(job) as recorder, scoring(job, first_layer):
             for batch in job.batches():
                 completions += self._teacher_force(recorder, batch)[0]
                 self.progress(sum(request.new_tokens for request in batch))

@@ -8,7 +8,7 @@ import torch
 
 from certify.core.spec import ModelSpec, MoE
 from harnesses.common import mamba
-from harnesses.common.forwards import refuse, replace_forward
+from harnesses.common.forwards import as_rows, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.route import router_logits
 from harnesses.limits.models import check_invariant
@@ -89,10 +89,6 @@ def _narrow_routers(model: Any) -> None:
             module.weight.data = module.weight.data.to(dtype)
 
 
-def _rows(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 @dataclass
 class Forwards:
     """A forward pass for each kind of module, on the module's own parameters."""
@@ -119,13 +115,13 @@ class Forwards:
         return (), inputs
 
     def linear(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        y = self.kernels.linear(_rows(cast(x)), cast(module.weight), cast(module.bias))
+        y = self.kernels.linear(as_rows(cast(x)), cast(module.weight), cast(module.bias))
         # As torch's linear does: changing a view in place would drop FSDP2's backward hook.
         return torch.ops.aten._unsafe_view(y.contiguous(), (*x.shape[:-1], y.shape[1]))
 
     def row_parallel_linear(self, module: Any, x: torch.Tensor) -> torch.Tensor:
         parameters = cast(module.weight), cast(module.bias)
-        y = self.kernels.row_parallel_linear(_rows(cast(x)), *parameters, self.slices)
+        y = self.kernels.row_parallel_linear(as_rows(cast(x)), *parameters, self.slices)
         return y.unflatten(0, x.shape[:-1])
 
     def rms_norm(self, module: Any, x: torch.Tensor) -> torch.Tensor:
@@ -135,7 +131,7 @@ class Forwards:
                 f"A norm in {weight.dtype} got {x.dtype}, so a sum before it was not rounded. "
                 "Give FSDP2 an output_dtype only on whole decoder layers and on the model."
             )
-        y = self.kernels.rms_norm(_rows(cast(x)), cast(weight), module.variance_epsilon)
+        y = self.kernels.rms_norm(as_rows(cast(x)), cast(weight), module.variance_epsilon)
         return y.reshape(x.shape)
 
     def rotary(self, module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[Any, None]:
@@ -151,13 +147,15 @@ class Forwards:
 
     def mlp(self, module: Any, x: torch.Tensor) -> torch.Tensor:
         if hasattr(module, "gate_proj"):
-            activated = self.kernels.swiglu(_rows(module.gate_proj(x)), _rows(module.up_proj(x)))
+            activated = self.kernels.swiglu(
+                as_rows(module.gate_proj(x)), as_rows(module.up_proj(x))
+            )
         else:
-            activated = self.kernels.squared_relu(_rows(module.up_proj(x)))
+            activated = self.kernels.squared_relu(as_rows(module.up_proj(x)))
         return module.down_proj(activated.unflatten(0, x.shape[:-1]))
 
     def router(self, module: Any, x: torch.Tensor, **forced: torch.Tensor) -> tuple[Any, ...]:
-        rows, weight, options = _rows(x), cast(module.weight), dict[str, Any](forced)
+        rows, weight, options = as_rows(x), cast(module.weight), dict[str, Any](forced)
         if self.moe.router == "sigmoid":
             options["sigmoid_bias"] = module.e_score_correction_bias
             options["scale"] = self.moe.scale

@@ -29,7 +29,7 @@ from harnesses.common import platform
 from harnesses.common.readout import Readout
 from harnesses.models.architecture import read_architecture
 from harnesses.models.weights import Weights
-from harnesses.precision.yardstick import RoundedLinears
+from harnesses.precision.reference import RoundedLinears
 from harnesses.tracing.points import model_points
 from harnesses.tracing.values import Values, assemble
 from harnesses.transformers import compat

@@ -6,6 +6,7 @@ shallow one. The weights, the settings and the wiring are the reference's own.
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -14,13 +15,13 @@ from certify.core.spec import ModelSpec
 from harnesses.tracing.fused import unfuse
 from harnesses.tracing.hashes import tensors
 from harnesses.tracing.points import Site
-from harnesses.tracing.tracer import IN_LAYER
+from harnesses.tracing.tracer import modules_of
 from harnesses.tracing.values import Values, by_expert
 from harnesses.transformers import sites
 
 Listener = Callable[[tuple[int, str], Tensor], None]
 # Those of a trainer are inside kernels, which the tracer sees without a site.
-LAYER = sites.LAYER | {"mixer.norm": Site(("scan", None))}
+SITES = SimpleNamespace(LAYER=sites.LAYER | {"mixer.norm": Site(("scan", None))}, HEAD=sites.HEAD)
 
 
 class Retrace:
@@ -28,11 +29,7 @@ class Retrace:
 
     def __init__(self, network: Any, spec: ModelSpec, trainer: Values, listener: Listener) -> None:
         self.spec, self.trainer, self.listener = spec, trainer, listener
-        for path, module in network.named_modules():
-            if match := IN_LAYER.fullmatch(path):
-                layer, site = int(match[2]), LAYER.get(match[3])
-            else:
-                layer, site = len(spec.layers), sites.HEAD.get(path.split(".")[-1])
+        for path, module, layer, site in modules_of(network, spec, SITES):
             if path.endswith(".experts"):
                 module.register_forward_pre_hook(partial(self._route, layer))
                 module.register_forward_hook(partial(self._leave, layer, ("expert_down",)))

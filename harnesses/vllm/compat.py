@@ -6,9 +6,9 @@ Importing this module does not import vLLM, which reads its environment when it 
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +17,11 @@ import torch
 from numpy.typing import NDArray
 
 from certify.protocol import UsageError
+from harnesses.common.patching import Seams
 from harnesses.limits.vllm import CURRENT, OLDER, version
+
+_seams = Seams(lambda: f"vLLM {version()}", f"Install the official wheel of {CURRENT}.")
+require, replace, wrap, patched = _seams.require, _seams.replace, _seams.wrap, _seams.patched
 
 # A class in a module's ancestry, the kind of module that it makes, and the attributes that we read.
 MODULE_KINDS = {
@@ -39,39 +43,6 @@ def check_model_runner(config: Any) -> None:
             f"vLLM {version()} would use its first model runner here, which certify cannot step. "
             "Set generation.options.env.VLLM_USE_V2_MODEL_RUNNER=1."
         )
-
-
-def require(owner: Any, *names: str) -> None:
-    for name in names:
-        if not hasattr(owner, name):
-            where = getattr(owner, "__name__", type(owner).__name__)
-            raise UsageError(
-                f"vLLM {version()} has no {name} in {where}, which certify relies on. "
-                f"Install the official wheel of {CURRENT}."
-            )
-
-
-def replace(owner: Any, name: str, value: Any) -> None:
-    require(owner, name)
-    setattr(owner, name, value)
-
-
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Send calls to `wrapper`, with the original function as their first argument."""
-    require(owner, name)
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(lambda *args, **more: wrapper(original, *args, **more)))
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    require(owner, name)
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def module_kind(module: torch.nn.Module) -> str | None:
@@ -237,17 +208,13 @@ class Internals:
         if self.runner.sampler is not None:  # Only the last pipeline stage has one.
             wrap(self.runner.sampler, "sample", sample)
 
-    @contextmanager
-    def at_most_requests(self, count: int) -> Iterator[None]:
+    def at_most_requests(self, count: int) -> AbstractContextManager:
         name = "max_num_running_reqs" if version() == OLDER else "max_num_active_reqs"
-        with replaced(self.scheduler, name, min(count, getattr(self.scheduler, name))):
-            yield
+        return patched(self.scheduler, name, min(count, getattr(self.scheduler, name)))
 
-    @contextmanager
-    def at_most_rows(self, count: int) -> Iterator[None]:
+    def at_most_rows(self, count: int) -> AbstractContextManager:
         count = min(count, self.scheduler.max_num_scheduled_tokens)
-        with replaced(self.scheduler, "max_num_scheduled_tokens", count):
-            yield
+        return patched(self.scheduler, "max_num_scheduled_tokens", count)
 
     def mamba_groups(self) -> int:
         """The blocks that each request holds for its Mamba states, whatever its length."""
@@ -266,7 +233,5 @@ class Internals:
         finally:
             pool.free_blocks(held)
 
-    @contextmanager
-    def without_graphs(self) -> Iterator[None]:
-        with replaced(self.runner.cudagraph_manager, "_graphs_captured", False):
-            yield
+    def without_graphs(self) -> AbstractContextManager:
+        return patched(self.runner.cudagraph_manager, "_graphs_captured", False)

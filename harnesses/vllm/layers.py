@@ -11,7 +11,7 @@ from vllm.distributed import get_tp_group
 from certify.core.spec import ModelSpec, MoE
 from certify.protocol import UsageError
 from harnesses.common import mamba
-from harnesses.common.forwards import Invariant, refuse, replace_forward
+from harnesses.common.forwards import Invariant, as_rows, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.fusions import add_rms_norm, attention_into, rms_norm_rope
 from harnesses.kernels.stack import may_fuse
@@ -84,11 +84,11 @@ class Layers:
         block.forward = Invariant(self.mixture, moe, block, compat.local_experts(block)[0])
 
     def linear(self, module: Any, x: Tensor) -> Any:
-        return _as_linear_output(module, x, self.kernels.linear(_rows(x), *_parameters(module)))
+        return _as_linear_output(module, x, self.kernels.linear(as_rows(x), *_parameters(module)))
 
     def row_parallel_linear(self, module: Any, x: Tensor) -> Any:
         folding = self.row_slices // module.tp_size, _gather(module.tp_size)
-        y = self.kernels.row_parallel_linear(_rows(x), *_parameters(module), *folding)
+        y = self.kernels.row_parallel_linear(as_rows(x), *_parameters(module), *folding)
         return _as_linear_output(module, x, y)
 
     def head(self, module: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -99,8 +99,8 @@ class Layers:
     def rms_norm(self, module: Any, x: Tensor, residual: Tensor | None = None) -> Any:
         norm = module.weight, module.variance_epsilon
         if residual is None:
-            return self.kernels.rms_norm(_rows(x), *norm).view(x.shape)
-        y, total = add_rms_norm(self.kernels, _rows(x), _rows(residual), *norm)
+            return self.kernels.rms_norm(as_rows(x), *norm).view(x.shape)
+        y, total = add_rms_norm(self.kernels, as_rows(x), as_rows(residual), *norm)
         return y.view(x.shape), total.view(x.shape)
 
     def self_attention(
@@ -121,7 +121,7 @@ class Layers:
         return module.o_proj(attended)[0]
 
     def swiglu(self, module: Any, x: Tensor) -> Tensor:
-        return self.kernels.swiglu(*_rows(x).chunk(2, -1)).unflatten(0, x.shape[:-1])
+        return self.kernels.swiglu(*as_rows(x).chunk(2, -1)).unflatten(0, x.shape[:-1])
 
     def squared_relu(self, mlp: Any, x: Tensor) -> Tensor:
         return mlp.down_proj(self.kernels.squared_relu(mlp.up_proj(x)[0]))[0]
@@ -145,7 +145,7 @@ class Layers:
         outputs = self.kernels.experts(x, ids, probs, *weights, activation, first_expert, **folding)
         if whole:
             # Each slot is zero on all ranks but one, so the order of this sum does not matter.
-            outputs = get_tp_group().all_reduce(_rows(outputs)).view(outputs.shape)
+            outputs = get_tp_group().all_reduce(as_rows(outputs)).view(outputs.shape)
         routed = self.kernels.combine(outputs)
         return routed + block.shared_experts(x) if moe.shared else routed
 
@@ -178,10 +178,6 @@ class TransformersRotary(torch.nn.Module):
             return rotated.transpose(0, 1)[None]
 
         return rotate, None
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
 
 
 def _gather(ranks: int) -> Any:

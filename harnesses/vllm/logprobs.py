@@ -43,7 +43,7 @@ def install(sampler: Any, kernels: Kernels, device: torch.device) -> None:
     compat.replace(sampler.sampling_states, "apply_temperature", Invariant(apply_temperature))
     compat.wrap(sampler, "_sample_random", sample)
     for module in compat.logprob_users(device):
-        module.compute_token_logprobs = Invariant(_token_logprobs, kernels)
+        compat.replace(module, "compute_token_logprobs", Invariant(_token_logprobs, kernels))
 
 
 def is_installed(sampler: Any, device: torch.device) -> bool:

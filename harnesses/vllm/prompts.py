@@ -26,7 +26,7 @@ class PromptStepper(Stepper):
         stack = super()._scheduled()
         if (worker := self.internals.runner.prompt_logprobs_worker) is not None:
             watched = partial(self._watch, worker.compute_prompt_logprobs)
-            stack.enter_context(compat.replaced(worker, "compute_prompt_logprobs", watched))
+            stack.enter_context(compat.patched(worker, "compute_prompt_logprobs", watched))
         return stack
 
     def _watch(self, compute: Any, head: Callable[[Tensor], Tensor], *arguments: Any) -> Any:

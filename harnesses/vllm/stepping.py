@@ -9,7 +9,7 @@ import torch
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from certify.protocol import Completion, Job, Launch, Progress, Request, Sampling, UsageError
+from certify.protocol import Completion, Job, Launch, Progress, Sampling, UsageError
 from harnesses.common.readout import PAST_A_STOP, Readout, row_digests
 from harnesses.common.recorder import Recorder
 from harnesses.vllm import compat
@@ -139,19 +139,12 @@ class Stepper:
         return stack
 
     def _submit(self, index: int) -> None:
-        request: Request = self.job.requests[index]
-        sampling = self.job.sampling
-        params = SamplingParams(
-            temperature=sampling.temperature,
-            top_k=sampling.top_k or 0,
-            top_p=sampling.top_p,
+        request = self.job.requests[index]
+        params = sampling_params(
+            self.job.sampling,
             seed=0,  # Any seed keeps vLLM from a fused sampler that returns no truncated logits.
             max_tokens=request.new_tokens + PAST_A_STOP * request.stops,
             stop_token_ids=[request.sequence[-1]] if request.stops else None,
-            ignore_eos=True,
-            logprobs=0,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
         )
         prompt = {"prompt_token_ids": list(request.prompt)}
         self.indices[self.engine.add_request(str(index), prompt, params)] = index
@@ -173,3 +166,16 @@ class Stepper:
 def drop_prefix_cache(engine: Any) -> None:
     if not engine.reset_prefix_cache():
         raise RuntimeError("vLLM did not empty its prefix cache")
+
+
+def sampling_params(sampling: Sampling, **own: Any) -> SamplingParams:
+    return SamplingParams(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k or 0,
+        top_p=sampling.top_p,
+        ignore_eos=True,
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        **own,
+    )

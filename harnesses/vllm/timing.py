@@ -3,13 +3,11 @@
 from typing import Any
 
 import torch
-from vllm import SamplingParams
-from vllm.sampling_params import RequestOutputKind
 
 from certify.protocol import Job, Lap, UsageError, Work
 from harnesses.common.timing import Stopwatch
 from harnesses.vllm import compat
-from harnesses.vllm.stepping import drop_prefix_cache
+from harnesses.vllm.stepping import drop_prefix_cache, sampling_params
 
 
 class Timer:
@@ -27,18 +25,9 @@ class Timer:
                 f"{limit:,}. Raise generation.options.max_model_len."
             )
         drop_prefix_cache(self.engine)
-        self.stopwatch, sampling = Stopwatch(job, self.device), job.sampling
+        self.stopwatch = Stopwatch(job, self.device)
         for index, request in enumerate(job.requests):
-            params = SamplingParams(
-                temperature=sampling.temperature,
-                top_k=sampling.top_k or 0,
-                top_p=sampling.top_p,
-                max_tokens=request.new_tokens,
-                ignore_eos=True,
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
+            params = sampling_params(job.sampling, max_tokens=request.new_tokens)
             self.engine.add_request(str(index), {"prompt_token_ids": list(request.prompt)}, params)
         tokens = 0
         while self.engine.has_unfinished_requests():

@@ -62,7 +62,7 @@ def test_a_worker_that_dies_is_inconclusive(tmp_path, name, reason):
 def test_a_worker_that_hangs_times_out_with_its_stack_in_the_log(tmp_path):
     variables = environment(PIDS=str(tmp_path / "pids"))
     worker = Launchers().start(0, Command("generation", environment=variables), tmp_path)
-    worker.send(None, Server.open, "generation", "", "tests.end_to_end.mishaps:hangs")
+    worker.send(None, Server.open_helper, "generation", "tests.end_to_end.mishaps:hangs")
     wait_until((tmp_path / "pids").exists)
     with pytest.raises(Inconclusive, match=r"no progress for 0\.5 s"):
         gather([worker], 0.5, lambda tokens: None)

@@ -57,6 +57,6 @@ def test_a_run_onto_a_full_disk_gives_its_verdict(tmp_path):
 def test_a_worker_outlives_its_log(tmp_path):
     Path(tmp_path, "generation.log").symlink_to("/dev/full")
     worker = Launchers().start(0, Command("generation", environment=environment()), tmp_path)
-    worker.send(None, Server.open, "generation", "", "builtins:print", "chatter " * 100_000)
+    worker.send(None, Server.open_helper, "generation", "builtins:print", "chatter " * 100_000)
     assert gather([worker], 60, lambda tokens: None) == [None]
     worker.close()

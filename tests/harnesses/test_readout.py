@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from certify.protocol import Request, Sampling
-from harnesses.common.readout import Readout, row_digests, stock_truncate
+from harnesses.common.readout import Readout, row_digests
 from harnesses.kernels import Kernels, truncate
+from harnesses.kernels.logprobs import stock_truncate
 
 
 def logits(rows, width=50):

@@ -3,8 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from certify.config.tree import merge
 from certify.core.errors import UsageError
+from certify.core.maps import merge
 from certify.core.schema import Config, Role, Stack
 from certify.protocol import Harness, Job, Lap, Work
 from certify.report.bench import TimedSide

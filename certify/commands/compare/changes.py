@@ -1,10 +1,11 @@
 """What differs between two reports, and which differences make their bits incomparable."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from certify.core.maps import leaves
 from certify.report.bench import Spread
 from certify.report.record import Record
 from certify.report.schema import Report, SideRecord, Source
@@ -29,6 +30,7 @@ INPUT_SETTINGS = ("sampling.", "precision.")
 OTHER_SETTINGS = {"sampling.max_new_tokens", "precision.recipe"}
 # Groups that can move bits, likeliest first, less the keys that cannot.
 CAUSES = ("kernels", "config", "settings", "versions", "hardware", "environment", "source")
+HARDWARE = {"device", "device_name", "ranks", "collectives"}
 HARMLESS = {"timeout", "explain", "accuracy", "suite", "steps", "tolerance", "prompts", "bench"}
 
 
@@ -96,12 +98,6 @@ def _facts(report: Report) -> dict[Group, dict[str, Any]]:
         scope.weights_version if report.setting("model.weights") == "synthetic" else None
     )
 
-    def by_side(*names: str) -> dict[str, Any]:
-        return {
-            role: {name: getattr(side, name) for name in names}
-            for role, side in report.sides.items()
-        }
-
     def each_side(name: str) -> dict[str, Any]:
         return {role: getattr(side, name) for role, side in report.sides.items()}
 
@@ -113,7 +109,9 @@ def _facts(report: Report) -> dict[Group, dict[str, Any]]:
         "config": ran_config(report),
         "settings": each_side("settings"),
         "versions": provenance.versions | each_side("versions"),
-        "hardware": by_side("device", "device_name", "ranks", "collectives"),
+        "hardware": {
+            role: side.model_dump(include=HARDWARE) for role, side in report.sides.items()
+        },
         "environment": provenance.environment,
         "source": {"commit": _commit(provenance.source)}
         | {name: _commit(source) for name, source in provenance.editable_installs.items()},
@@ -136,18 +134,10 @@ def _commit(source: Source | None) -> str | None:
 
 
 def _differences(group: Group, before: Any, after: Any) -> Iterator[Change]:
-    old, new = dict(_flat(before)), dict(_flat(after))
+    old, new = ({".".join(key): it for key, it in leaves(tree)} for tree in (before, after))
     for key in old | new:
         if old.get(key) != new.get(key):
             yield Change(group=group, key=key, before=old.get(key), after=new.get(key))
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _for_both_sides(found: list[Change]) -> Iterator[Change]:

@@ -4,13 +4,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
+from certify.commands.compare import comparable
 from certify.commands.compare.changes import Change, StageTime, TaxChange, changes, taxes, timings
-from certify.commands.compare.comparable import (
-    dropped_scenarios,
-    not_retried,
-    other_inputs,
-    other_versions,
-)
 from certify.commands.compare.movement import Moved, Movement
 from certify.report.divergence import Divergence
 from certify.report.record import Record
@@ -145,12 +140,14 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
     """The baseline is the latest comparable run, or failing that, the one before."""
     new = runs[after].report
     earlier = range(after - 1, -1, -1)
-    before = next((i for i in earlier if not other_inputs(runs[i].report, new)), after - 1)
+    before = next(
+        (i for i in earlier if not comparable.other_inputs(runs[i].report, new)), after - 1
+    )
     old = runs[before].report
 
-    obstacles = other_inputs(old, new)
+    obstacles = comparable.other_inputs(old, new)
     tokens = None if obstacles else Movement(runs[before], runs[after]).counts()
-    versions = list(other_versions(old, new).values())
+    versions = list(comparable.other_versions(old, new).values())
     bits: Bits
     if tokens is None or not tokens.shared:
         bits, tokens = "not_comparable", None
@@ -163,7 +160,7 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
         bits = "same" if old.bits_digest == new.bits_digest else "same_where_shared"
     parity = _parity(old.verdict, new.verdict)
     if STRENGTH[new.verdict] > STRENGTH[old.verdict]:
-        obstacles = obstacles or list(not_retried(old, new))
+        obstacles = obstacles or list(comparable.not_retried(old, new))
     if obstacles and parity in NEED_A_BASELINE:
         parity = "not_comparable"
     return Pairing(
@@ -176,7 +173,7 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
         bits_regressed=same_bits and bits != "same",
         not_comparable=obstacles,
         versions=versions,
-        dropped=dropped_scenarios(old, new),
+        dropped=comparable.dropped_scenarios(old, new),
         tokens=tokens,
         changes=changes(old, new),
         speed=timings(old, new),

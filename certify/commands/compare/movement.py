@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certify.comparison.bits import bits, common_prefix, finite_or_none
-from certify.comparison.metrics import ulp_distance
-from certify.core.schema import ROLES, Role
+from certify.comparison.metrics import finite_ulps
+from certify.core.schema import ROLES
 from certify.report.evidence import RESULTS, Evidence
 from certify.report.record import Record
 from certify.signing.authenticate import SignedRun
@@ -60,7 +60,7 @@ class Movement:
 
     def ulps(self) -> NDArray[np.int64]:
         """For each token that stayed, the farther move of its raw logprobs. -1 is not finite."""
-        generation, training = map(self._ulps, ROLES)
+        generation, training = (finite_ulps(*self._values(f"{it}_logprobs")) for it in ROLES)
         farther = np.where((generation < 0) | (training < 0), -1, np.maximum(generation, training))
         return farther[~self.resampled]
 
@@ -83,10 +83,6 @@ class Movement:
     def _differ(self, name: str) -> NDArray[np.bool_]:
         old, new = self._values(name)
         return bits(old) != bits(new)
-
-    def _ulps(self, role: Role) -> NDArray[np.int64]:
-        old, new = self._values(f"{role}_logprobs")
-        return np.where(np.isfinite(old) & np.isfinite(new), ulp_distance(old, new), -1)
 
     def _describe(self, shared: int) -> MovedToken:
         evidence, index = self.after.evidence, int(self.new[shared])

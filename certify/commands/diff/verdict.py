@@ -14,6 +14,7 @@ from certify.commands.diff.tally import Tally
 from certify.comparison.build import build_report
 from certify.comparison.verdict import judge
 from certify.core.errors import UsageError
+from certify.core.wording import some
 from certify.dumps.batch import Batch, Unread
 from certify.dumps.remarks import SCOPE, Remark
 from certify.report import LOGS_FOLDER
@@ -83,9 +84,11 @@ def _conclude(tally: Tally) -> Diff:
         if remark in SCOPE and total.remarks[remark]
     }
     if gaps := _gaps([step.step for step in steps]):
-        remarks["missing_steps"] = f"no dump was read for {_some(gaps)}"
+        remarks["missing_steps"] = f"no dump was read for {some(gaps, MAX_NAMED)}"
     if tally.unread:
-        remarks["unread"] = f"these may hold logprobs, and were not read: {_some(tally.unread)}"
+        remarks["unread"] = (
+            f"these may hold logprobs, and were not read: {some(tally.unread, MAX_NAMED)}"
+        )
     shared: dict[str, Any] = {
         "scope": Scope(device=None, not_covered=NOT_COVERED | remarks),
         "tokens": total.tokens,
@@ -114,11 +117,6 @@ def _conclude(tally: Tally) -> Diff:
 def _gaps(steps: list[int]) -> list[str]:
     spans = [(low + 1, high - 1) for low, high in pairwise(steps) if high > low + 1]
     return [f"step {low}" if low == high else f"steps {low} to {high}" for low, high in spans]
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - MAX_NAMED
-    return ", ".join(names[:MAX_NAMED]) + (f", and {more:,} more" if more > 0 else "")
 
 
 def _scenario(step: Step) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 
 from certify.core.schema import ROLES, Role
+from certify.core.wording import ranges
 from certify.precision.assignment import Assignment
 from certify.protocol import Fp8, SideFacts
 from certify.report.precision import Formats, ModuleGroup, PrecisionAudit
@@ -23,7 +24,7 @@ def audit(assignment: Assignment, facts: Mapping[Role, list[list[SideFacts]]]) -
     groups = [
         ModuleGroup(
             module=module,
-            layers=_ranges(layers),
+            layers=ranges(set(layers)),
             generation=generation,
             training=training,
             differs=None not in (generation, training) and generation != training,
@@ -62,9 +63,3 @@ def _unapplied(plan: Fp8 | None, seen: Mapping[str, Formats]) -> Iterator[str]:
     for path, formats in seen.items():
         if path not in planned and QUANTISED.search(f"{formats.stores} {formats.computes}"):
             yield path
-
-
-def _ranges(layers: Sequence[int]) -> str:
-    neighbours = groupby(enumerate(sorted(layers)), lambda pair: pair[1] - pair[0])
-    runs = ([layer for _, layer in run] for _, run in neighbours)
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

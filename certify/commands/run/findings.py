@@ -1,7 +1,5 @@
 """What a run has found so far. A run that is cut short still reports all of it."""
 
-import hashlib
-import json
 import os
 import platform
 from collections import Counter
@@ -15,6 +13,7 @@ from certify.comparison.build import build_report
 from certify.core.schema import ROLES, Config, Role
 from certify.inputs.model import SYNTHETIC_WEIGHTS_VERSION
 from certify.protocol import SideFacts
+from certify.report import schema
 from certify.report.bench import Bench
 from certify.report.checkout import Checkout
 from certify.report.divergence import Divergence
@@ -22,19 +21,7 @@ from certify.report.evidence import Evidence, Pair
 from certify.report.imports import loaded_modules, merge_imports, trace_imports
 from certify.report.precision import PrecisionAudit
 from certify.report.provenance import allowed_environment, repository_state
-from certify.report.schema import (
-    Accuracy,
-    Control,
-    Import,
-    OperatorAccuracy,
-    Provenance,
-    Refit,
-    Report,
-    RoutingFlips,
-    Scope,
-    SideRecord,
-    Source,
-)
+from certify.report.schema import Accuracy, Control, Import, OperatorAccuracy, Report, Source
 from certify.running.jobs import Exchange
 from certify.scenarios.suites import SUITE_VERSION
 
@@ -49,12 +36,12 @@ class Findings:
     accuracy: list[Accuracy] = field(default_factory=list)
     operator_accuracy: list[OperatorAccuracy] = field(default_factory=list)
     kernel_faults: list[str] = field(default_factory=list)
-    routing: RoutingFlips | None = None
-    refits: list[Refit] = field(default_factory=list)
+    routing: schema.RoutingFlips | None = None
+    refits: list[schema.Refit] = field(default_factory=list)
     precision: PrecisionAudit | None = None
     divergence: Divergence | None = None
     bench: Bench | None = None
-    sides: dict[str, SideRecord] = field(default_factory=dict)
+    sides: dict[str, schema.SideRecord] = field(default_factory=dict)
     substitutions: list[str] = field(default_factory=list)
     not_covered: dict[str, str] = field(default_factory=dict)
     unlike_a_job: list[str] = field(default_factory=list)
@@ -78,16 +65,13 @@ class Findings:
         if not self.config.accuracy:
             self.not_covered["accuracy"] = "switched off in the config"
 
-    def add_digest(self, name: str, value: object) -> None:
-        self.digests[name] = hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
     def add_exchange(self, exchange: Exchange, step: int) -> None:
         self.pairs += exchange.pairs(len(self.scenarios), step)
         self.scenarios.append(exchange.describe() | {"step": step})
         compared, flipped = exchange.routing_flips()
         if compared:
             so_far = (self.routing.compared, self.routing.flipped) if self.routing else (0, 0)
-            self.routing = RoutingFlips(
+            self.routing = schema.RoutingFlips(
                 compared=so_far[0] + compared,
                 flipped=so_far[1] + flipped,
                 replayed=self.config.router_replay,
@@ -110,7 +94,7 @@ class Findings:
         self.substitutions += [f"{role}: {text}" for text in notes]
         self.unlike_a_job += [f"{role}: {text}" for facts in every for text in facts.unlike_a_job]
         self.imports[role] = [it for facts in every for it in facts.imports.values()]
-        self.sides[role] = SideRecord(
+        self.sides[role] = schema.SideRecord(
             device="+".join(sorted({facts.device for facts in every})),
             device_name=ranks[0].device_name,
             versions=ranks[0].versions,
@@ -135,7 +119,7 @@ class Findings:
             self.scenarios,
             kind="run",
             error=self.error,
-            scope=Scope(
+            scope=schema.Scope(
                 device="+".join(sorted({side.device for side in self.sides.values()})) or None,
                 substitutions=list(dict.fromkeys(self.substitutions)),
                 not_covered=self.not_covered,
@@ -155,7 +139,7 @@ class Findings:
             bench=self.bench,
             sides=self.sides,
             config=self.config.model_dump(mode="json"),
-            provenance=Provenance(
+            provenance=schema.Provenance(
                 source=source,
                 editable_installs=self.editable_installs,
                 imports=self._imports(),

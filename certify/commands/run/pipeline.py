@@ -1,6 +1,5 @@
 """The stages of a run: plan, generate, score, check, and then the same after each update."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,6 +11,7 @@ from certify.commands.run.audit import audit
 from certify.commands.run.findings import Findings
 from certify.comparison.accuracy import OPERATOR_CHECK
 from certify.core.errors import Inconclusive, UsageError
+from certify.core.jsontext import json_digest
 from certify.core.schema import ROLES, Role
 from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
@@ -21,12 +21,13 @@ from certify.report.divergence import Divergence
 from certify.report.provenance import input_digests
 from certify.report.schema import Refit
 from certify.running import rollouts
-from certify.running.baseline import Yardstick, tokenise
+from certify.running.baseline import Baseline, tokenise
 from certify.running.jobs import Exchange, Generated, Generator, run_control, run_scenario
 from certify.running.refit import Refitter
 from certify.running.reload import Reload
 from certify.running.serve import Server
 from certify.running.sides import Sides
+from certify.scenarios.expectations import WITH_GRADIENTS
 from certify.scenarios.scenario import Plan, Scenario, Workload
 from certify.scenarios.suites import SUITES
 from certify.scenarios.timing import check_workload
@@ -53,9 +54,9 @@ class Pipeline:
         reference = self.sides.reference
         # On a GPU, an engine sizes its cache by the free memory, so the reference must be done.
         overlap = self.config.accuracy and reference.ask(ReferenceWorker.on_cpu)
-        yardstick = Yardstick(reference, self.config, workload) if self.config.accuracy else None
+        baseline = Baseline(reference, self.config, workload) if self.config.accuracy else None
         if not overlap:
-            self._finish_reference(yardstick)
+            self._finish_reference(baseline)
         reload = Reload(self.sides, plan.after_update) if plan.reloads and not steps else None
         generated = self._generate(plan.scenarios)
         if reload and not self.sides.together:  # This is generation's only turn.
@@ -63,8 +64,8 @@ class Pipeline:
             reload.generation()
         self._score(generated)
         if overlap:
-            self._finish_reference(yardstick)
-        self._check(yardstick)
+            self._finish_reference(baseline)
+        self._check(baseline)
         try:
             if steps:
                 self._train(workload, plan, steps)
@@ -74,15 +75,15 @@ class Pipeline:
         except Stopped:
             self.findings.not_covered[OPERATOR_CHECK] = "the run ended before it"
             return
-        self._without_engines(yardstick, plan)
+        self._without_engines(baseline, plan)
 
-    def _without_engines(self, yardstick: Yardstick | None, plan: Plan) -> None:
+    def _without_engines(self, baseline: Baseline | None, plan: Plan) -> None:
         """These stages need the device's memory."""
         self.display.prefix = ""
         for role in ROLES:
             self.sides.stop(role)
-        if yardstick is not None:
-            self._check_operators(yardstick)
+        if baseline is not None:
+            self._check_operators(baseline)
         if plan.sweeps_kernels:
             self._sweep_kernels()
         if self.config.bench.enabled:
@@ -102,28 +103,28 @@ class Pipeline:
             findings.editable_installs |= sides.open[role].serve(Server.editable_installs)[0]
         reference = sides.reference
         workload = tokenise(reference, config, prompts, sides.capabilities)
-        sizes = (sides.model.config.get(key, 1) for key in ("num_hidden_layers", "hidden_size"))
-        workload = replace(workload, activations=math.prod(sizes))
+        spec = sides.model.spec
+        workload = replace(workload, activations=len(spec.layers) * spec.hidden_size)
         if config.router_replay and not workload.experts:
             raise UsageError(
                 f"router_replay=true, but {config.model.name} has no experts. Unset it."
             )
         findings.substitutions += reference.ask(ReferenceWorker.substitutions)
-        findings.add_digest("prompts", workload.prompts)
+        findings.digests["prompts"] = json_digest(workload.prompts)
         self.generator = Generator(sides.capabilities["generation"].forcing)
         return workload
 
-    def _finish_reference(self, yardstick: Yardstick | None) -> None:
-        if yardstick is None:
+    def _finish_reference(self, baseline: Baseline | None) -> None:
+        if baseline is None:
             self.sides.stop("reference")
             return
-        with self.display.stage("computing the reference", 2 * yardstick.job.tokens):
-            yardstick.collect()
+        with self.display.stage("computing the reference", 2 * baseline.job.tokens):
+            baseline.collect()
 
-    def _check_operators(self, yardstick: Yardstick) -> None:
-        if yardstick.shown:
-            with self.display.stage("checking each operator", 2 * yardstick.operator_job.tokens):
-                self.findings.operator_accuracy = yardstick.measure_operators()
+    def _check_operators(self, baseline: Baseline) -> None:
+        if baseline.shown:
+            with self.display.stage("checking each operator", 2 * baseline.operator_job.tokens):
+                self.findings.operator_accuracy = baseline.measure_operators()
         else:
             self.findings.not_covered[OPERATOR_CHECK] = "the training engine cannot be traced"
         self.sides.stop("reference")
@@ -176,16 +177,16 @@ class Pipeline:
         self.exchanges.append(exchange)
         self.findings.add_exchange(exchange, self.step)
 
-    def _check(self, yardstick: Yardstick | None) -> None:
+    def _check(self, baseline: Baseline | None) -> None:
         scorer = self.sides.use("training")
         smallest = min(
             self.exchanges, key=lambda it: sum(len(r.sequence) for r in it.scoring_job.requests)
         )
         with self.display.stage("planting the control", smallest.scoring_job.tokens):
             self.findings.control = run_control(scorer, smallest)
-        if yardstick is not None:
-            with self.display.stage("checking accuracy", yardstick.job.tokens):
-                self.findings.accuracy = yardstick.measure(scorer)
+        if baseline is not None:
+            with self.display.stage("checking accuracy", baseline.job.tokens):
+                self.findings.accuracy = baseline.measure(scorer)
 
     def _train(self, workload: Workload, plan: Plan, steps: int) -> None:
         refitter = Refitter(self.sides)
@@ -219,13 +220,10 @@ class Pipeline:
         """The update's own forward pass must agree with generation, as rescoring did."""
         job, old = replace(sampled.scoring_job, schedule=rollouts.UPDATE), sampled.generated
         advantages = rollouts.advantages(old.completions, self.config.grpo.group_size)
+        trainer = self.sides.use("training")
         with self.display.stage("updating", job.tokens):
-            trained = self.sides.use("training").run(
-                Harness.update, job, advantages, old.completions
-            )
-        scenario = replace(
-            sampled.scenario, name="training-step", expectations=rollouts.UPDATE_EXPECTATIONS
-        )
+            trained = trainer.run(Harness.update, job, advantages, old.completions)
+        scenario = replace(sampled.scenario, name="training-step", expectations=[WITH_GRADIENTS])
         self._add(replace(sampled, scenario=scenario, scoring_job=job, scored=trained))
 
     def _add_refit(self, refit: Refit) -> None:

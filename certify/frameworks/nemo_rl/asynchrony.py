@@ -1,6 +1,6 @@
 """Whether a recipe trains on tokens that older weights generated."""
 
-from certify.config.tree import find
+from certify.core.maps import find
 from certify.core.resolved import DEFAULT, Setting
 from certify.frameworks.nemo_rl.recipe import Recipe
 

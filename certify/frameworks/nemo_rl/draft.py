@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from certify.config.tree import Places, Tree, find, merge, nested
+from certify.config.tree import Places, Tree
+from certify.core.maps import find, merge, nested
 from certify.core.resolved import Finding, Kind, Setting
 from certify.core.schema import Role
 from certify.core.wording import spelt, suggestion

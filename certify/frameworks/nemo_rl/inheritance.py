@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from certify.config.tree import Places, Tree, merge, read_file
+from certify.config.tree import Places, Tree, read_file
 from certify.core.errors import UsageError
+from certify.core.maps import merge
 from certify.core.wording import shown
 
 MAX_DEPTH = 16

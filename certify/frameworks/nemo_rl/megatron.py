@@ -148,9 +148,8 @@ def megatron_training(draft: Draft, section: KeyReader) -> None:
     if (context := section.take("context_parallel_size", 1)).value != 1:
         draft.unsupported(context, "context parallelism", 1)
     draft.settings["training.layout.cp"] = context
-    fused = draft.settings["training.fused_linear_logprobs"] = section.flag(
-        "use_fused_linear_logprobs"
-    )
+    fused = section.flag("use_fused_linear_logprobs")
+    draft.settings["training.fused_linear_logprobs"] = fused
     draft.require_off(fused, "NeMo RL's fused logprobs")
     draft.require_off(draft.switch(section.inner("peft")), "LoRA")
     draft.require_off(section.take("fp32_lm_head"), "an output layer in float32")
@@ -177,9 +176,8 @@ def megatron_generation(
         for name in (*LAYOUT, "transformer_impl")
     )
     draft.settings["generation.shares_model"] = replace(colocated, value=bool(shared))
-    _model(
-        draft, "generation", training if shared else merged, training if colocated.value else None
-    )
+    host = training if colocated.value else None
+    _model(draft, "generation", training if shared else merged, host)
     for name in sorted(own.keys.keys() & {*KERNELS, *MODEL, *MODEL_SIDE}):
         hosted = shared or (colocated.value and name == "env_vars")
         _own_key(draft, name, own, training, hosted)

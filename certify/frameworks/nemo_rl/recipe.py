@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from certify.config.interpolation import Unresolved, resolve
-from certify.config.tree import find, leaves, merge, nested, override_key, read_override
-from certify.config.yamltree import Key
+from certify.config.tree import override_key, read_override
 from certify.core.errors import UsageError
+from certify.core.maps import Key, find, leaves, merge, nested
 from certify.core.resolved import DEFAULT, Setting
 from certify.core.schema import Config
 from certify.core.wording import shown, suggestion
@@ -105,10 +105,8 @@ class KeyReader:
             return Setting(self.forced[name].value, dotted, self.forced[name].place)
         if name not in self.keys:
             return Setting(default, dotted)
-        value = self.recipe.value(self.keys[name])
-        return Setting(
-            default if value is None else value, dotted, self.recipe.place(self.keys[name])
-        )
+        value, place = self.recipe.value(self.keys[name]), self.recipe.place(self.keys[name])
+        return Setting(default if value is None else value, dotted, place)
 
     def flag(self, name: str, default: bool = False) -> Setting:
         setting = self.take(name, default)

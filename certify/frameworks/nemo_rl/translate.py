@@ -5,17 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from certify.config.build import build_config, settings_of
-from certify.config.tree import (
-    Places,
-    Tree,
-    find,
-    leaves,
-    merge,
-    nested,
-    override_key,
-    read_override,
-)
-from certify.config.yamltree import Key
+from certify.config.tree import Places, Tree, override_key, read_override
+from certify.core.maps import Key, find, leaves, merge, nested
 from certify.core.resolved import Resolved, Setting
 from certify.core.schema import ROLES, Config, Grpo, Precision
 from certify.core.wording import spelt

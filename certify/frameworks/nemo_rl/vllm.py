@@ -40,20 +40,17 @@ def vllm_generation(draft: Draft, section: KeyReader, arguments: KeyReader) -> N
     for name, short in LAYOUT.items():
         draft.put(f"generation.layout.{short}", section.take(name, 1))
 
-    precision = section.take("precision", draft.settings["training.dtype"].value)
-    if precision.value == "fp8":
-        draft.unsupported(
-            precision, "NeMo RL's FP8 for vLLM", draft.settings["training.dtype"].value
-        )
+    dtype = draft.settings["training.dtype"].value
+    if (precision := section.take("precision", dtype)).value == "fp8":
+        draft.unsupported(precision, "NeMo RL's FP8 for vLLM", dtype)
         kind = "mxfp8" if section.flag("is_mx").value else "blockwise"
         draft.settings["generation.fp8"] = replace(precision, value=kind)
     else:
         draft.settings["generation.dtype"] = precision
     # Without the key, NeMo RL passes none, and vLLM's default applies.
     mode = section.take("logprobs_mode", "raw_logprobs")
-    draft.settings["generation.logprobs_mode"] = arguments.given(["logprobs_mode"]).get(
-        "logprobs_mode", mode
-    )
+    given = arguments.take("logprobs_mode")
+    draft.settings["generation.logprobs_mode"] = mode if given.value is None else given
     if (state := arguments.take("mamba_ssm_cache_dtype")).value is not None:
         draft.settings["generation.mamba_state"] = state
 

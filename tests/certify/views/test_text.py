@@ -6,8 +6,8 @@ from rich.console import Console
 
 from certify.report.evidence import Evidence
 from certify.report.schema import Refit, RoutingFlips, Scope
-from certify.views.run import run_page
-from certify.views.text import print_page, print_verdict
+from certify.views.run import run_page, verdict_page
+from certify.views.text import print_page
 from tests.certify.samples import COMMIT, sample_config, sample_evidence, sample_report
 
 on_both = pytest.mark.parametrize("terminal", [True, False])
@@ -15,6 +15,10 @@ on_both = pytest.mark.parametrize("terminal", [True, False])
 
 def print_report(report, folder, console):
     print_page(run_page(report, folder), console)
+
+
+def print_verdict(report, folder, console):
+    print_page(verdict_page(report, folder), console)
 
 
 def printed(printer, report, terminal=False):

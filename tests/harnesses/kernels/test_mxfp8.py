@@ -5,7 +5,7 @@ from harnesses import kernels as built_in
 from harnesses.kernels import Kernels
 from harnesses.kernels.mxfp8 import round_to_mxfp8
 from harnesses.kernels.mxfp8_linear import Mxfp8Weight
-from harnesses.precision.yardstick import by_definition
+from harnesses.precision.reference import by_definition
 from tests.harnesses.kernels.checks import assert_rows_independent, assert_same_bits, int32
 from tests.harnesses.kernels.mxfp8_values import every_bf16, spread, stored
 

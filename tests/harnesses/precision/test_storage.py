@@ -10,8 +10,8 @@ from certify.inputs.model import resolve_model
 from certify.loading import load_config
 from certify.precision.modules import linear_modules
 from certify.protocol import Fp8, Job, Request, Schedule, Setup
+from harnesses.precision.reference import by_definition
 from harnesses.precision.storage import storage_of
-from harnesses.precision.yardstick import by_definition
 from harnesses.transformers import TransformersHarness
 from harnesses.transformers.reference import Reference
 from tests.harnesses.kernels.checks import assert_same_bits

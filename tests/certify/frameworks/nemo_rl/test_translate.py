@@ -2,8 +2,9 @@
 
 import pytest
 
-from certify.config.tree import leaves, read_file
+from certify.config.tree import read_file
 from certify.core.errors import UsageError
+from certify.core.maps import leaves
 from certify.frameworks.nemo_rl import megatron
 from certify.loading import load_config, resolve
 from tests.certify.frameworks.nemo_rl.samples import (
