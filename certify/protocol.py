@@ -1,4 +1,4 @@
-"""What `certify` and a harness say to each other. A harness imports nothing else of `certify`."""
+"""What `certify` and a harness say to each other."""
 
 from abc import ABC, abstractmethod
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Engine harnesses, the batch-invariant kernels and the model presets."""
+"""Engine harnesses and the batch-invariant kernels."""
 
 from harnesses.audit import is_invariant
 

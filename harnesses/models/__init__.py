@@ -1,1 +1,1 @@
-"""What every engine needs of a model: presets, weights and architecture facts."""
+"""What every engine needs of a model: its weights and their layout."""
