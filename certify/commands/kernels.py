@@ -5,12 +5,12 @@ from typing import Any
 
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Role
+from certify.core.wording import ranges
 from certify.inputs.model import resolve_model
 from certify.protocol import KernelWorker, Model
 from certify.report.record import Record
 from certify.running.checkers import checkers
 from certify.running.display import Display
-from certify.running.jobs import ranges
 
 COMPLAINTS = {
     "repeats": "identical calls give different bits",

@@ -26,6 +26,7 @@ def _supply_operators() -> None:
     vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None  # Binds memory to a NUMA node.
     for operator in operators.BOOKKEEPING:
         compat.replace(_cpu_ops, f"{operator.__name__}_cpu", operator)
+    compat.replace(_cpu_ops, "causal_conv1d_weight_pack", lambda weight: weight[:, None])
     compat.replace(cpu_moe, "cpu_prepack_moe_weight", lambda weight, isa: weight)
     compat.replace(cpu_moe, "cpu_fused_moe", operators.fused_moe)
     # Padded experts would no longer be the checkpoint's tensors.

@@ -21,6 +21,8 @@ from certify.families import presets
 from harnesses.common import distributed
 from harnesses.megatron import hybrid
 from harnesses.megatron.compat.devices import stand_ins
+from harnesses.megatron.shape import arithmetic_settings
+from harnesses.models.architecture import spec_of
 
 CPU = torch.device("cpu")
 MOE = Qwen3MoeConfig(head_dim=16, max_position_embeddings=64)
@@ -68,9 +70,19 @@ def gpt(arguments=(), **settings):
 
 def mamba(**settings):
     torch.manual_seed(0)
-    shape = hybrid.shape_settings(HYBRID, "fp32") | {"num_layers": 4}
+    shape = arithmetic_settings(spec_of(HYBRID)) | {
+        "num_layers": 4,
+        "is_hybrid_model": True,
+        "layernorm_epsilon": HYBRID.layer_norm_epsilon,
+        "mamba_num_heads": HYBRID.mamba_num_heads,
+        "mamba_head_dim": HYBRID.mamba_head_dim,
+        "mamba_num_groups": HYBRID.n_groups,
+        "mamba_state_dim": HYBRID.ssm_state_size,
+        "moe_ffn_hidden_size": HYBRID.moe_intermediate_size,
+        "moe_router_dtype": "fp32",
+    }
     config = TransformerConfig(**SETTINGS | shape | settings)
-    spec = hybrid.stack_spec(HYBRID, "local", True)
+    spec = hybrid.stack_spec(spec_of(HYBRID), "local", True)
     return HybridModel(config, spec, 128, 64, hybrid_layer_pattern="M*EM").to(config.params_dtype)
 
 
