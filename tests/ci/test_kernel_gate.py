@@ -13,7 +13,7 @@ BACKWARDS = "for (int64_t i = round_up(count, LANES) - LANES; i >= 0; i -= LANES
 
 @pytest.mark.slow
 def test_another_order_of_summation_turns_the_gate_red_and_compare_says_why(tmp_path):
-    for name in "certify", "harnesses", "configs", "scripts", "reports/reference/kernel-gate":
+    for name in "certify", "harnesses", "configs", "scripts", "reports/reference/kernel-gate-2":
         shutil.copytree(ROOT / name, tmp_path / name)
     certify = str(Path(sys.executable).with_name("certify"))
 
