@@ -11,15 +11,18 @@ from tests.faults.running import LONG, run_fault, run_whole
 
 each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 
-# The layer that `explain` names, where it is not the first that has the fault. These faults move
-# a norm's sum by one rounding, which the first layers' rows happen to round away.
-TRACED_TO_A_LATER_LAYER = {"norm-from-256-rows": 2, "norm-from-5-to-7-rows": 2}
+# `explain` may name a later layer than the first that has the fault. These move a norm's sum by one
+# rounding, which the first layers' rows may round away. PyTorch's sums, and so the layer, depend
+# on the processor.
+TRACED_TO_A_LATER_LAYER = {"norm-from-256-rows", "norm-from-5-to-7-rows"}
+# Its trigger is the longest sequence of a call, so some schedules make the sides differ as well.
+ALSO_DIFFERS = {"attention-scale-at-length"}
 
 
-def assert_caught(report, fault):
+def assert_caught(report, fault, differs=False):
     assert (report.verdict, report.error) == (fault.verdict, None), report.reasons
     if fault.scenario == ACCURACY:
-        assert not report.tokens.differ
+        assert report.tokens.differ == differs
         checks = *report.accuracy, *report.operator_accuracy
         assert any(check.error > check.limit for check in checks)
         return
@@ -62,8 +65,8 @@ def test_the_manual_lists_every_fault():
 @pytest.mark.parametrize("fault", [it for it in FAULTS if it.operator], ids=lambda it: it.name)
 def test_a_fault_is_traced_to_its_layer_and_operator(tmp_path, fault):
     found = run_fault(tmp_path / "run", fault, "explain=true").divergence
-    layer = TRACED_TO_A_LATER_LAYER.get(fault.name, fault.layer)
-    assert (found.layer, found.operator, found.tensor) == (layer, fault.operator, fault.tensor)
+    assert (found.operator, found.tensor) == (fault.operator, fault.tensor)
+    assert found.layer in (range(3) if fault.name in TRACED_TO_A_LATER_LAYER else [fault.layer])
 
 
 @pytest.mark.slow
@@ -74,4 +77,4 @@ def test_a_fault_is_caught_by_its_whole_suite(tmp_path, fault):
     if fault.operator and not fault.tensor:
         assert (report.verdict, report.error, report.tokens.differ) == ("FAILED", None, True)
     else:
-        assert_caught(report, fault)
+        assert_caught(report, fault, fault.name in ALSO_DIFFERS)

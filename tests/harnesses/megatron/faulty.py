@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import nullcontext
 
 import numpy as np
 from megatron.core.inference.engines import DynamicInferenceEngine
@@ -21,6 +22,9 @@ class KeepsOneStaleTensor(MegatronHarness):
 
 
 class KeepsItsPrefixCache(MegatronHarness):
+    def asleep(self):
+        return nullcontext()  # Suspending the engine would drop the cache too.
+
     def weights_changed(self):
         pass
 
