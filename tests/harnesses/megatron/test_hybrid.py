@@ -88,9 +88,9 @@ def test_layouts_agree(tmp_path, layouts):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("training.stack=stock", "is a hybrid, which engine=megatron does not load under"),
+        ("training.stack=stock", "own hybrid stack needs Transformer Engine and mamba-ssm"),
         ("generation.options.prefix_caching_mamba_gb=1", "is not supported with a hybrid"),
-        ("generation.layout.pp=4", "leaves a stage with the layers EM, and Megatron cannot"),
+        ("generation.layout.pp=4", "leaves a stage with the layers MoE, Mamba2, and Megatron cannot"),
     ],
 )
 def test_what_megatron_cannot_run_is_refused(tmp_path, setting, message):
