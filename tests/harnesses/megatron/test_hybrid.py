@@ -90,7 +90,10 @@ def test_layouts_agree(tmp_path, layouts):
     [
         ("training.stack=stock", "own hybrid stack needs Transformer Engine and mamba-ssm"),
         ("generation.options.prefix_caching_mamba_gb=1", "is not supported with a hybrid"),
-        ("generation.layout.pp=4", "leaves a stage with the layers MoE, Mamba2, and Megatron cannot"),
+        (
+            "generation.layout.pp=4",
+            "leaves a stage with the layers MoE, Mamba2, and Megatron",
+        ),
     ],
 )
 def test_what_megatron_cannot_run_is_refused(tmp_path, setting, message):

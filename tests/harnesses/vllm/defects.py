@@ -1,5 +1,7 @@
 """vLLM, with defects like those that its releases have had."""
 
+import sys
+
 from harnesses.vllm import VllmHarness, compat
 
 
@@ -20,10 +22,10 @@ class NormChangesAt256Rows(VllmHarness):
 class NormalisesPromptsOtherwise(VllmHarness):
     def load(self, beside=None):
         super().load(beside)
-        from vllm.v1.worker.gpu.sample import prompt_logprob
+        prompts = sys.modules[type(self._internals.runner.prompt_logprobs_worker).__module__]
 
         def scores(usual, logits, count, tokens, **options):
             logprobs = logits.float().softmax(-1).log().gather(1, tokens[:, None])
             return usual(logits, count, tokens, **options)._replace(logprobs=logprobs)
 
-        compat.wrap(prompt_logprob, "compute_topk_scores", scores)
+        compat.wrap(prompts, "compute_topk_scores", scores)
