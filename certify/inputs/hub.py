@@ -3,8 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-import huggingface_hub as hf
-from huggingface_hub import errors, model_info, snapshot_download
+from huggingface_hub import (
+    errors,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from certify.core import checkpoint
 from certify.core.checkpoint import CONFIG, GENERATION_CONFIG, weight_files
@@ -20,7 +25,7 @@ _DESCRIPTION = [CONFIG, *checkpoint.TOKENIZER_FILES]
 def cached_folder(name: str) -> Path | None:
     """The snapshot folder, if the cache has the model's config. This uses no network."""
     try:
-        file = hf.try_to_load_from_cache(name, CONFIG)
+        file = try_to_load_from_cache(name, CONFIG)
     except errors.HFValidationError:
         raise _unknown(name, "it is not a valid hub name") from None
     return Path(file).parent if isinstance(file, str) else None
@@ -48,7 +53,7 @@ def fetch_weights(name: str, folder: Path) -> None:
 
 def knows_generation_config(name: str, folder: Path) -> bool:
     """Whether the cache has that file, or a record that the model has none."""
-    return hf.try_to_load_from_cache(name, GENERATION_CONFIG, revision=folder.name) is not None
+    return try_to_load_from_cache(name, GENERATION_CONFIG, revision=folder.name) is not None
 
 
 def fetch_generation_config(name: str, folder: Path) -> None:
@@ -56,7 +61,7 @@ def fetch_generation_config(name: str, folder: Path) -> None:
     if not knows_generation_config(name, folder):
         with suppress(Exception):  # As in `_download`.
             model_info(name, timeout=TIMEOUT_SECONDS)
-            hf.hf_hub_download(name, GENERATION_CONFIG, revision=folder.name)
+            hf_hub_download(name, GENERATION_CONFIG, revision=folder.name)
 
 
 def _download(name: str, files: list[str], what: str, revision: str | None = None) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 
 from certify.config.yamltree import read_yaml
 from certify.core.errors import UsageError
-from certify.core.maps import Key
+from certify.core.maps import Key, find
 from certify.core.schema import ROLES, Role
 from certify.core.textfile import MIB, read_text
 from certify.core.wording import shown, suggestion
@@ -147,14 +147,8 @@ class PrecisionFile:
             raise self._error((*key, "pattern"), 'must be a glob. Write it like "*.linear_fc1"')
         return Matcher(name, True, pattern, fields["config"])
 
-    def _at(self, key: Key) -> Any:
-        value = self._tree
-        for name in key[:-1]:
-            value = value[name]
-        return value.get(key[-1])
-
     def _map(self, *key: str, known: tuple[str, ...] = ()) -> dict[str, Any]:
-        value = self._at(key)
+        value = find(self._tree, key)
         if not isinstance(value, dict):
             hint = ", or {} for BF16" if key[-1].endswith("_recipe") else ""
             raise self._error(key, f"is {_found(value)}. Write `key: value` lines under it{hint}")
@@ -166,13 +160,13 @@ class PrecisionFile:
 
     def _switch(self, key: Key) -> bool:
         """Megatron would take the text "false" as true."""
-        value = self._at(key)
+        value = find(self._tree, key)
         if value not in (None, True, False):
             raise self._error(key, f"is {shown(value)}. Write true or false, without quotes")
         return bool(value)
 
     def _choice(self, key: Key, valid: tuple[str | None, ...]) -> None:
-        if (value := self._at(key)) not in valid:
+        if (value := find(self._tree, key)) not in valid:
             choices = " or ".join(choice or "null" for choice in valid) or "a name under configs"
             raise self._error(key, f"is {_found(value)}. Use {choices}")
 

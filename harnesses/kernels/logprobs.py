@@ -109,7 +109,11 @@ def stock_truncate(logits: Tensor, temperature: float, top_k: int | None, top_p:
 
 
 def _reference(
-    logits: Tensor, tokens: Tensor, temperature: float = 1, top_k: Any = None, top_p: float = 1
+    logits: Tensor,
+    tokens: Tensor,
+    temperature: float = 1,
+    top_k: int | None = None,
+    top_p: float = 1,
 ) -> Tensor:
     processed = stock_truncate(logits, temperature, top_k, top_p)
     return processed.log_softmax(-1).gather(1, tokens[:, None])[:, 0]

@@ -291,7 +291,14 @@ class Tracer:
             "outcome": outcome,
         }
 
-    def _add_results(self, job: Job, outcome: Outcome, rows: Any, hashes: Any, seen: Any) -> None:
+    def _add_results(
+        self,
+        job: Job,
+        outcome: Outcome,
+        rows: NDArray[Any],
+        hashes: NDArray[Any],
+        seen: NDArray[Any],
+    ) -> None:
         columns = {(request, position): n for n, (_, request, position) in enumerate(rows.tolist())}
         heads = [path for path, _ in self.harness.network.named_modules()]
         head = next((p for p in heads if p.endswith(("lm_head", "output_layer"))), None)

@@ -87,7 +87,7 @@ def test_a_run_adds_the_generation_config_to_an_older_cache(snapshot, remote, mo
     def download(name, file, revision):
         (snapshot.with_name(revision) / file).write_text('{"repetition_penalty": 1.1}')
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub, "hf_hub_download", download)
     with pytest.raises(UsageError, match=r"repetition_penalty=1\.1"):
         check_sampling(Config(), model)
 

@@ -92,7 +92,7 @@ def test_layouts_agree(tmp_path, layouts):
         ("generation.options.prefix_caching_mamba_gb=1", "is not supported with a hybrid"),
         (
             "generation.layout.pp=4",
-            "leaves a stage with the layers MoE, Mamba2, and Megatron",
+            "leaves a stage with the layers MoE, Mamba2, and Megatron cannot",
         ),
     ],
 )
