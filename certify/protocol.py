@@ -291,6 +291,7 @@ class Capabilities:
     top_k_with_top_p: bool = True  # Whether its sampler takes both at once.
     fused_linears: bool = True  # Linears with one input, such as Q, K and V, are one matmul.
     paged_cache: bool = True
+    adapters: bool = False  # Whether it trains with `lora`. Generation gets merged weights.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -10,10 +10,11 @@ from pydantic_core import ErrorDetails
 from certify.config.yamltree import scalar
 from certify.core.errors import UsageError
 from certify.core.maps import Key
-from certify.core.schema import Config, ConfigSection, Layout
+from certify.core.schema import Config, ConfigSection
 from certify.core.wording import shown, suggestion
 
-_CONTEXT_PARALLELISM = {"cp", "context_parallel", "context_parallel_size", "context_parallelism"}
+_CONTEXT_PARALLELISM = {"context_parallel", "context_parallel_size", "context_parallelism"}
+_NOT_KEYS = "[key]", "str"  # In a location, pydantic names a map's key, or a union's member.
 _EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "a map, such as {name: value}",
@@ -31,7 +32,7 @@ def validate(tree: dict[str, Any], places: Mapping[Key, str]) -> Config:
         return Config.model_validate(_without_empty_sections(tree, Config))
     except ValidationError as error:
         problem = error.errors()[0]
-    key = tuple(str(part) for part in problem["loc"] if part != "[key]")
+    key = tuple(str(part) for part in problem["loc"] if part not in _NOT_KEYS)
     written = key
     while written not in places:
         written = written[:-1]
@@ -40,9 +41,10 @@ def validate(tree: dict[str, Any], places: Mapping[Key, str]) -> Config:
 
 def _subsections(section: type[ConfigSection]) -> dict[str, type[ConfigSection]]:
     return {
-        name: type(field.default)
+        name: kind
         for name, field in section.model_fields.items()
-        if isinstance(field.default, ConfigSection)
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, ConfigSection)
     }
 
 
@@ -104,10 +106,7 @@ def _describe(problem: ErrorDetails, key: Key) -> str:
 def _unknown_key(key: Key) -> str:
     dotted, name = ".".join(key), key[-1]
     if name.lower() in _CONTEXT_PARALLELISM:
-        return (
-            f"{dotted}: context parallelism is not supported. Remove the key; "
-            f"a layout has {', '.join(Layout.model_fields)}."
-        )
+        return f"unknown key {shown(dotted)}. Context parallelism is training.layout.cp."
     valid = list(_section_at(key[:-1]).model_fields)
     elsewhere = [".".join(other) for other in _all_keys(Config) if other[-1] == name]
     if elsewhere:

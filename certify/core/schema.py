@@ -45,11 +45,13 @@ class Layout(ConfigSection):
     etp: Positive = 1
     dp: Positive | None = None
     sequence_parallel: bool = False
+    cp: Positive = 1
 
     @property
     def ranks(self) -> int:
         """Without `dp`, the fewest ranks that hold both the dense and the expert layout."""
-        stage = self.tp * self.dp if self.dp else math.lcm(self.tp, self.ep * self.etp)
+        replica = self.tp * self.cp
+        stage = replica * self.dp if self.dp else math.lcm(replica, self.ep * self.etp)
         return stage * self.pp
 
 
@@ -101,6 +103,13 @@ class Grpo(ConfigSection):
     clip: float = Field(0.2, gt=0)
 
 
+class Lora(ConfigSection):
+    rank: Positive = 8
+    alpha: float = Field(16.0, gt=0)
+    # As PEFT's `target_modules`: "all-linear", a pattern of whole paths, or the ends of paths.
+    targets: Annotated[str | list[str], Field(min_length=1)] = "all-linear"
+
+
 class Baseline(ConfigSection):
     """What another stack sets, on top of the side's own options."""
 
@@ -150,6 +159,7 @@ class Config(ConfigSection):
     suite: Literal["quick", "standard", "full"] = "quick"
     steps: Natural = 0
     grpo: Grpo = Grpo()
+    lora: Lora | None = None
     bench: Bench = Bench()
     accuracy: bool = True
     explain: bool = True  # Localise a failure before the report is written.

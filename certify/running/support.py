@@ -48,6 +48,8 @@ def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
     if not can.top_k_with_top_p and config.sampling.top_k:
         by = f"{engine} together with sampling.top_k, under stack={side.stack}"
         _require("sampling.top_p", config.sampling.top_p, [1.0], by)
+    if role == "training" and config.lora and not can.adapters:
+        raise UsageError(f"lora is not supported by {engine}. Use fsdp or transformers.")
     if not can.updates:
         _require("steps", config.steps, [0], engine)
 
@@ -72,9 +74,12 @@ def check_prompt(
 
 
 def _check_layout(role: Role, layout: Layout) -> None:
-    if layout.dp and (layout.tp * layout.dp) % (layout.ep * layout.etp):
+    if role == "generation" and layout.cp > 1:
+        raise UsageError("Only training has context parallelism. Set generation.layout.cp=1.")
+    if layout.dp and (stage := layout.ranks // layout.pp) % (layout.ep * layout.etp):
+        factors = "tp × cp × dp" if layout.cp > 1 else "tp × dp"
         raise UsageError(
-            f"{role}.layout has tp × dp = {layout.tp * layout.dp} ranks in a stage, which "
+            f"{role}.layout has {factors} = {stage} ranks in a stage, which "
             f"ep × etp = {layout.ep * layout.etp} does not divide. Set dp to null."
         )
 
