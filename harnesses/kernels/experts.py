@@ -11,8 +11,8 @@ from harnesses.kernels.gradients import differentiable, needs_gradient
 from harnesses.kernels.grouped_linear import OPERATOR as GROUPED
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
 from harnesses.kernels.mxfp8_linear import mxfp8_of, with_mxfp8
+from harnesses.kernels.partials import Gather
 from harnesses.kernels.record import Arguments, Draws, Operator
-from harnesses.kernels.row_parallel_linear import Gather
 from harnesses.kernels.squared_relu import OPERATOR as SQUARED_RELU
 from harnesses.kernels.squared_relu import squared_relu
 from harnesses.kernels.swiglu import OPERATOR as SWIGLU

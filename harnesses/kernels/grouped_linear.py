@@ -10,8 +10,8 @@ from torch.nn.functional import grouped_mm
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.linear import linear_backward
+from harnesses.kernels.partials import Gather, reduce_partials
 from harnesses.kernels.record import Arguments, Draws, Operator
-from harnesses.kernels.row_parallel_linear import Gather
 
 
 def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -56,8 +56,7 @@ def _reduced(
         pairs = zip(x[rows].chunk(slices, 1), weight[expert].chunk(slices, 1), strict=True)
         for partial, pair in zip(partials, pairs, strict=True):
             partial[rows] = backend(x).matmul(*pair, None, torch.float32)
-    first, *others = partials if gather is None else gather(partials)
-    return sum(others, start=first).to(x.dtype)
+    return reduce_partials("experts", partials, None, x.dtype, gather)
 
 
 def _check(x: Tensor, weight: Tensor, offsets: Tensor) -> None:

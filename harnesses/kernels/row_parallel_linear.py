@@ -6,13 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from harnesses.kernels.dispatch import backend, check, unit_stride
+from harnesses.kernels.dispatch import backend, unit_stride
 from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.linear import OPERATOR as LINEAR
 from harnesses.kernels.linear import check_linear, linear, linear_backward
+from harnesses.kernels.partials import Gather, reduce_partials
 from harnesses.kernels.record import Arguments, Draws
-
-Gather = Callable[[Tensor], Tensor]
 
 
 def row_parallel_linear(
@@ -28,7 +27,7 @@ def row_parallel_linear(
     is a rank's whole shard. `gather` maps this rank's partials [slices, rows, N] to all ranks'
     partials in rank order; the gradient treats it as an all-reduce. Partials are added from left
     to right in float32, then the bias, and the sum is rounded once. One slice without `gather` is
-    exactly `linear`.
+    exactly `linear`. An `Exchange` as `gather` gives the same bits, and sends less.
     """
     if slices == 1 and gather is None:
         return linear(x, weight, bias)
@@ -47,13 +46,8 @@ def _forward(
 ) -> Tensor:
     pairs = zip(x.tensor_split(slices, 1), weight.tensor_split(slices, 1), strict=True)
     partials = [backend(x).matmul(*pair, None, torch.float32) for pair in pairs]
-    if gather is not None:
-        gathered = gather(torch.stack(partials))
-        shape = ("slices", *partials[0].shape)
-        check("row_parallel_linear: the result of gather", gathered, shape, (torch.float32,), x)
-        partials = list(gathered)
-    total = sum(partials[1:], start=partials[0])
-    return (total if bias is None else total + bias.float()).to(x.dtype)
+    stacked = torch.stack(partials) if slices > 1 else partials[0][None]  # Stacking copies.
+    return reduce_partials("row_parallel_linear", stacked, bias, x.dtype, gather)
 
 
 def _unfused(
