@@ -27,6 +27,11 @@ def with_stack(config: Config, role: Role, stack: Stack) -> Config:
     return config.model_copy(update=alone | {role: side})
 
 
+def shape_of(job: Job) -> tuple[int, int]:
+    """The batch size, and each sequence's length when it is finished."""
+    return len(job.requests), job.requests[0].positions.stop
+
+
 class Contender(Sides):
     timed = True
 
@@ -42,7 +47,7 @@ class Contender(Sides):
         super().__init__(with_stack(config, role, stack), logs, display, launchers)
         self.role, self.stack = role, stack
         self.name, self.prefix = f"{stack} {role}", f"bench-{stack}-"
-        self.laps: dict[int, list[dict[Work, Lap]]] = {}  # By batch size, for each round.
+        self.laps: dict[tuple[int, int], list[dict[Work, Lap]]] = {}  # By shape, for each round.
 
     def summon(self) -> None:
         """Start the first rank without waiting, so that all contenders import at once."""
@@ -70,7 +75,7 @@ class Contender(Sides):
             work: max((laps[work] for laps in ranks), key=lambda lap: lap.seconds)
             for work in ranks[0]
         }
-        self.laps.setdefault(len(job.requests), []).append(slowest)
+        self.laps.setdefault(shape_of(job), []).append(slowest)
 
     def finish(self) -> TimedSide:
         ranks = self.open[self.role].serve(Server.facts)

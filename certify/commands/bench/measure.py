@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from certify.commands.bench.contender import Contender
+from certify.commands.bench.contender import Contender, shape_of
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Stack
 from certify.protocol import Job
@@ -81,14 +81,14 @@ def _race(heat: Sequence[Contender], jobs: list[Job], rounds: int, display: Disp
 
 def _measurements(rivals: Sequence[Contender], job: Job) -> Iterator[Measurement]:
     """The tax is taken round by round, which cancels whatever slowed a whole round."""
-    own, size = rivals[0].stack, len(job.requests)
-    for work in rivals[0].laps[size][0]:
-        laps = {it.stack: [round[work] for round in it.laps[size]] for it in rivals}
+    own, (size, length) = rivals[0].stack, shape_of(job)
+    for work in rivals[0].laps[size, length][0]:
+        laps = {it.stack: [round[work] for round in it.laps[size, length]] for it in rivals}
         speeds = {stack: [lap.tokens / lap.seconds for lap in each] for stack, each in laps.items()}
         yield Measurement(
             work=work,
             batch_size=size,
-            length=job.requests[0].positions.stop,
+            length=length,
             stack=own,
             tokens_per_second={stack: Spread.of(each) for stack, each in speeds.items()},
             tax={
