@@ -38,6 +38,7 @@ class Coordinates(NamedTuple):
     tp: int = 0
     pp: int = 0
     dp: int = 0
+    cp: int = 0
 
 
 class TorchHarness(Harness):

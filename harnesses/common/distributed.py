@@ -2,9 +2,10 @@
 
 import os
 import uuid
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch
@@ -15,6 +16,7 @@ from certify.protocol import Rank
 # The controller times a hang out, and keeps the logs. Collectives never give up before it does.
 PATIENCE = timedelta(days=1)
 HOST_ID = "NCCL_HOSTID"
+T = TypeVar("T")
 
 
 def join(rank: Rank, device: torch.device) -> str:
@@ -40,6 +42,12 @@ def join(rank: Rank, device: torch.device) -> str:
 def shares_gpus(rank: Rank, device: torch.device) -> bool:
     """Whether any two ranks of this side have the same GPU."""
     return device.type == "cuda" and len(_distinct(rank, "gpu", _identity(device))) < rank.count
+
+
+def rotated(items: Sequence[T], replica: int) -> list[T]:
+    """Each data-parallel rank runs everything, in an order of its own."""
+    shift = replica % len(items)
+    return [*items[shift:], *items[:shift]]
 
 
 class Bridge:

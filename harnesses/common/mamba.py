@@ -1,10 +1,13 @@
 """What lies between the two projections of a Mamba2 layer, the same for every engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from certify.core.spec import Mamba2, ModelSpec
+from harnesses.common.context import Context
 from harnesses.kernels import Kernels, StateBatch
 
 OPERATORS = ("causal_conv", "mamba_scan", "gated_rms_norm")
@@ -33,9 +36,7 @@ class Mamba:
     ) -> Tensor:
         """From the input projection's `rows`, each [gate, x, b, c, dt], to the output's input."""
         heads, inner, channels = len(self.a_log), len(self.norm_weight), len(self.conv_weight)
-        whole = spec.mamba
-        assert whole is not None
-        groups = whole.groups * heads // whole.heads
+        groups = self._groups(spec)
         conv_state, scan_state = states or (None, None)
         gate, stream, dt = rows.split([inner, channels, heads], 1)
         taps = self.conv_weight.flatten(1)
@@ -46,6 +47,36 @@ class Mamba:
         return kernels.gated_rms_norm(
             y.flatten(1), gate, self.norm_weight, spec.norm_epsilon, groups
         )
+
+    def across(
+        self,
+        context: Context | None,
+        spec: ModelSpec,
+        projected: Tensor,
+        mix: Callable[["Mamba", Tensor], Tensor],
+    ) -> Tensor:
+        """Call `mix` on whole sequences [length, batch, width], of this rank's heads."""
+        if context is None:
+            return mix(self, projected)
+        parts = context.parts(self._groups(spec))
+        inner, part = len(self.norm_weight), context.group.rank() % parts
+        stream = [inner, *[(len(self.conv_weight) - inner) // 2] * 2]
+
+        def cut(x: Tensor, sections: list[int]) -> Tensor:
+            return torch.cat([it.unflatten(0, (parts, -1)) for it in x.split(sections)], 1)
+
+        mine = Mamba(
+            cut(self.conv_weight, stream)[part],
+            None if self.conv_bias is None else cut(self.conv_bias, stream)[part],
+            *(it.chunk(parts)[part] for it in (self.a_log, self.d, self.dt_bias, self.norm_weight)),
+        )
+        columns = cut(projected.permute(2, 0, 1), [inner, *stream, len(self.a_log)]).flatten(0, 1)
+        whole = context.to_heads(columns.transpose(0, 1), parts).mT.contiguous()
+        return context.to_rows(mix(mine, whole).mT, parts).mT.contiguous()
+
+    def _groups(self, spec: ModelSpec) -> int:
+        whole = spec.blocks(Mamba2)[0]
+        return whole.groups * len(self.a_log) // whole.heads
 
 
 def most_requests(suite: str) -> int:

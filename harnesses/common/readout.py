@@ -76,6 +76,21 @@ class Readout:
         arrays = tokens, raw, processed, row_digests(logits.detach()[:, : self.vocabulary])
         return Completion(*(array.detach().cpu().numpy() for array in arrays)), processed
 
+    def read_across(
+        self, group: Any, logits: torch.Tensor, tokens: torch.Tensor, held: torch.Tensor
+    ) -> tuple[Completion, torch.Tensor]:
+        """`read_for_loss` for ranks that each have the logits of the tokens that they have `held`.
+
+        Each gets all results. Its logprobs have a gradient only at its own tokens.
+        """
+        own, attached = self.read_for_loss(logits, tokens[held])
+        parts: list[Any] = [None] * group.size()
+        torch.distributed.all_gather_object(parts, (held.nonzero()[:, 0].cpu().numpy(), own), group)
+        places, results = zip(*parts, strict=True)
+        order = np.concatenate(places).argsort()
+        whole = Completion(*(column[order] for column in vars(join(results)).values()))
+        return whole, attached.new_tensor(whole.processed).masked_scatter(held, attached)
+
     def _log_softmax(
         self, logits: torch.Tensor, tokens: torch.Tensor, *processing: Any
     ) -> torch.Tensor:

@@ -13,7 +13,7 @@ VERSION = "0.21.0"
 CAPABILITIES = Capabilities(
     stacks=("invariant", "native", "stock"),
     placements=("dedicated", "colocated"),
-    parallelism=("tp", "pp", "ep", "etp", "dp", "sequence_parallel"),
+    parallelism=("tp", "pp", "ep", "etp", "dp", "sequence_parallel", "cp"),
     recipes=True,
     router_replay=True,
     updates=True,
@@ -39,7 +39,6 @@ INVARIANT_SETTINGS = (
     "transformer_impl",
 )
 UNSUPPORTED = {
-    "context_parallel_size": "Context parallelism is not supported",
     "virtual_pipeline_model_parallel_size": "Interleaved pipelines are not supported",
     "num_speculative_tokens": "Speculative decoding is not supported",
     "disaggregation_role": "Disaggregated serving is not supported",
@@ -163,7 +162,8 @@ def check_cpu(setup: Setup) -> None:
         )
     if side.options.get("cuda_graph_impl") == "local":
         raise UsageError(f"{role}.options.cuda_graph_impl is only for generation on a GPU.")
-    flash = side.stack == "native" or (side.stack, role) == ("stock", "generation")
+    own = side.stack == "stock" and (role == "generation" or side.layout.cp > 1)
+    flash = side.stack == "native" or own
     if flash and not side.kernels:
         raise UsageError(
             f"{role}.stack={side.stack} needs FlashAttention and a GPU. On a CPU, name our "

@@ -46,6 +46,12 @@ def _check_mamba(setup: Setup) -> None:
     role, side = setup.role, setup.side
     if role == "generation":
         _check_stages(side, setup.model.spec)
+    block, ranks = setup.model.spec.blocks(Mamba2)[0], side.layout.tp * side.layout.cp
+    if block.heads % ranks or (block.groups % ranks and ranks % block.groups):
+        raise UsageError(
+            f"{role}.layout has tp × cp = {ranks}, and Megatron cannot deal {block.heads} Mamba "
+            f"heads in {block.groups} groups to that many ranks. Use a divisor of the groups."
+        )
     covered: dict[str, Any] = {"mamba_inference_state_config": None}
     if side.stack == "invariant":
         covered |= INVARIANT_OPTIONS
@@ -97,10 +103,10 @@ def check_layout(setup: Setup) -> None:
                 f"{key}.{name}={size} does not divide the model's {what}. Use {', '.join(valid)}."
             )
     ranks = setup.rank.count
-    if ranks % (layout.tp * layout.pp) or ranks % (layout.ep * layout.etp * layout.pp):
+    if any(ranks % (it * layout.pp) for it in (layout.tp * layout.cp, layout.ep * layout.etp)):
         raise UsageError(
             f"{key} does not divide its {ranks} ranks. Use a number of ranks that is a multiple "
-            "of both tp × pp and ep × etp × pp."
+            "of both tp × cp × pp and ep × etp × pp."
         )
 
 

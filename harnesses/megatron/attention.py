@@ -1,11 +1,13 @@
 """Feed Megatron's padded, packed and paged batches to the attention kernel."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from certify.protocol import UsageError
+from harnesses.common.context import Context, zigzag
 from harnesses.common.forwards import Invariant
 from harnesses.kernels import AttentionBatch, Kernels
 from harnesses.megatron.compat import layers, require
@@ -19,15 +21,34 @@ def use_attention(module: Any, kernels: Kernels) -> None:
     module.flash_decode_and_prefill = Invariant(_paged, kernels, module)
 
 
-def check_mask(mask: Tensor | None) -> None:
+def context_of(module: Any, length: int, packing: Any, device: torch.device) -> Context | None:
+    """For a layer that got `length` rows of each sequence, or of its packed ones."""
+    if getattr(packing, "local_cp_size", None):
+        raise UsageError("The invariant stack does not cover local_cp_size. Use a fixed CP size.")
+    if (group := module.pg_collection.cp).size() == 1:
+        return None
+    whole = length * group.size()
+    offsets = (0, whole) if packing is None else tuple(packed_offsets(packing).tolist())
+    if offsets[-1] != whole:
+        raise UsageError(
+            f"cu_seqlens ends at {offsets[-1]}, but the {group.size()} context-parallel ranks hold "
+            f"{whole} tokens. Give the offsets of whole sequences, with all padding."
+        )
+    return zigzag(group, offsets, device)
+
+
+def check_mask(mask: Tensor | None, cp: Any) -> None:
     """The kernel reads no mask, so refuse one that hides an earlier token from a real one."""
     if mask is None:
         return
     if mask.dim() == 2:  # As in Transformers: [batch, length], and true at real tokens.
         mask = (mask == 0)[:, None, :]
-    hidden = mask.bool().expand(*mask.shape[:-2], mask.shape[-1], -1)
-    real = ~hidden.diagonal(0, -2, -1)
-    if (hidden.tril().any(-1) & real).any():
+    keys = queries = torch.arange(mask.shape[-1], device=mask.device)
+    if 1 < mask.shape[-2] < len(keys):
+        queries = zigzag(cp, (0, len(keys)), mask.device).own(keys)
+    hidden = mask.bool().expand(*mask.shape[:-2], len(queries), -1)
+    real = ~hidden[..., torch.arange(len(queries)), queries]
+    if ((hidden & (keys <= queries[:, None])).any(-1) & real).any():
         raise UsageError(
             "attention_mask hides earlier tokens, as left padding does, but invariant attention "
             "is plainly causal. Pad on the right, or pack with packed_seq_params."
@@ -55,7 +76,11 @@ def self_attention(
         positions = context.current_input_and_position_ids()[1][0]
     else:
         packed = None if packed_seq_params is None else packed_offsets(packed_seq_params)
-        positions = _positions(length, batch, packed, q.device)
+        ranks = module.pg_collection.cp.size()
+        split = context_of(module, length, packed_seq_params, q.device)
+        positions = _positions(length * ranks, batch, packed, q.device)
+        if split:
+            positions = split.own(positions.view(-1, batch)).flatten()
     if table is not None:
         q, k = (kernels.rope(it.flatten(0, 1), positions, table).view(it.shape) for it in (q, k))
     if context is None:
@@ -78,9 +103,17 @@ def _uncached(
     packed_seq_params: Any = None,
     **unused: Any,
 ) -> Tensor:
-    scale = module.get_softmax_scale(q)
-    if packed_seq_params is not None:
-        batch = _sequences(packed_offsets(packed_seq_params), len(q))
+    attend = partial(_whole, kernels, module.get_softmax_scale(q), packed_seq_params)
+    if not (split := context_of(module, len(q), packed_seq_params, q.device)):
+        return attend(q, k, v)
+    by_head = [it.reshape(len(it), -1, *it.shape[-2:]).transpose(1, 2) for it in (q, k, v)]
+    whole = attend(*(it.transpose(1, 2) for it in split.attention_inputs(*by_head)))
+    return split.to_rows(whole.mT, split.parts(q.shape[-2])).mT.contiguous()
+
+
+def _whole(kernels: Kernels, scale: float, packing: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if packing is not None:
+        batch = _sequences(packed_offsets(packing), len(q))
         rows = (it.flatten(0, -3) for it in (q, k, v))
         return kernels.attention(*rows, batch, scale).view(len(q), 1, -1)
     length, sequences = q.shape[:2]

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from megatron.core.inference.sampling_params import SamplingParams
 
 from certify.protocol import Completion, Launch
+from harnesses.common.distributed import rotated
 from harnesses.common.readout import PAST_A_STOP, join, split
 from harnesses.megatron.compat.engine import Pass, limited, observed
-from harnesses.megatron.groups import rotated
 from harnesses.megatron.passes import Passes
 from harnesses.megatron.sampling import returning_logprobs
 
@@ -41,7 +41,7 @@ class Generation:
         engine, schedule = self.engine, self.job.schedule
         if not schedule.warm:
             engine.reset()
-        order = rotated(list(self.requests), engine.pg_collection)
+        order = rotated(list(self.requests), engine.pg_collection.dp.rank())
         waiting = deque(
             sorted(((self.requests[id].arrival, id) for id in order), key=itemgetter(0))
         )

@@ -222,7 +222,7 @@ class MegatronHarness(TorchHarness):
 
     def coordinates(self) -> Coordinates:
         groups = self.network.pg_collection
-        return Coordinates(groups.tp.rank(), groups.pp.rank(), groups.dp.rank())
+        return Coordinates(groups.tp.rank(), groups.pp.rank(), groups.dp.rank(), groups.cp.rank())
 
     def weight_names(self) -> list[str]:
         return list(self.placed)

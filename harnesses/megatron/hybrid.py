@@ -20,7 +20,7 @@ from certify.core.spec import MLP, Attention, Mamba2, ModelSpec, MoE
 from certify.protocol import Setup, UsageError
 from harnesses.common.mamba import Mamba
 from harnesses.kernels import Kernels, StateBatch
-from harnesses.megatron.attention import packed_offsets
+from harnesses.megatron.attention import context_of, packed_offsets
 from harnesses.megatron.compat import mamba
 from harnesses.megatron.compat.layers import announce_use, torch_norm
 
@@ -119,17 +119,22 @@ def mamba_forward(
     packed_seq_params: Any = None,
 ) -> tuple[Tensor, None]:
     """On [length, batch, hidden]. The rows of no request reach no state, and leave as zeros."""
-    projected, states = mixer.in_proj(hidden)[0], None
-    length, sequences = projected.shape[:2]
-    if inference_context is not None:
-        batch, states = mamba.cached_states(mixer, inference_context)
-    elif packed_seq_params is not None:
-        batch = StateBatch(packed_offsets(packed_seq_params))
-    else:
-        counted = torch.arange(sequences + 1, dtype=torch.int32, device=hidden.device)
-        batch = StateBatch(counted * length)
+    projected = mixer.in_proj(hidden)[0]
+
+    def mix(layer: Mamba, whole: Tensor) -> Tensor:
+        (length, sequences), states = whole.shape[:2], None
+        if inference_context is not None:
+            batch, states = mamba.cached_states(mixer, inference_context)
+        elif packed_seq_params is not None:
+            batch = StateBatch(packed_offsets(packed_seq_params))
+        else:
+            counted = torch.arange(sequences + 1, dtype=torch.int32, device=hidden.device)
+            batch = StateBatch(counted * length)
+        rows = layer.mix(kernels, spec, whole.transpose(0, 1).flatten(0, 1), batch, states)
+        return rows.view(sequences, length, -1).transpose(0, 1)
+
     convolution = mixer.conv1d_weight, mixer.conv1d_bias
     announce_use(mixer.norm)
     layer = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
-    rows = layer.mix(kernels, spec, projected.transpose(0, 1).flatten(0, 1), batch, states)
-    return mixer.out_proj(rows.view(sequences, length, -1).transpose(0, 1))
+    split = context_of(mixer, len(projected), packed_seq_params, hidden.device)
+    return mixer.out_proj(layer.across(split, spec, projected, mix))

@@ -27,7 +27,7 @@ from harnesses.models.architecture import rotary_table, spec_of
 def make_invariant(
     model: Any, architecture: Any, slices: int | None = None, expert_slices: int | None = None
 ) -> None:
-    """Make a model's logits independent of batching, packing, caching, EP and PP.
+    """Make a model's logits independent of batching, packing, caching, EP, PP and CP.
 
     Call it on each rank, once the model is on its device. `model` may be wrapped, or a list of
     chunks. It changes this model alone, in place, and keeps its parameters and their names.
@@ -52,8 +52,10 @@ def make_invariant(
 
 def _guard(model: Any, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     refuse(coverage.gaps(model))
+    if kwargs.get("inference_context") is not None and model.pg_collection.cp.size() > 1:
+        raise UsageError("Generation has no context parallelism. Build its model with CP1.")
     if kwargs.get("inference_context") is None and kwargs.get("packed_seq_params") is None:
-        check_mask(kwargs.get("attention_mask"))
+        check_mask(kwargs.get("attention_mask"), model.pg_collection.cp)
 
 
 def install(

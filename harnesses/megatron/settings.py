@@ -159,6 +159,11 @@ def _check_libraries(setup: Setup, settings: Settings, device: torch.device) -> 
         )
     if side.stack == "invariant":
         return
+    if side.layout.cp > 1 and layer_kind == "local" and not side.kernels:
+        raise UsageError(
+            f"Megatron's local attention has no context parallelism. Set {role}.layout.cp=1, or "
+            "use Transformer Engine's layers or stack=invariant."
+        )
     oldest = 3 if side.stack == "native" else 2 if role == "generation" else 0
     found = max(layers.FLASH_VERSIONS, default=0) if device.type == "cuda" else 0
     if found < oldest and not side.kernels:

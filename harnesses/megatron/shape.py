@@ -55,6 +55,7 @@ def fixed_settings(setup: Setup, device: torch.device) -> dict[str, Any]:
         "variable_seq_lengths": layout.pp > 1,
         "tensor_model_parallel_size": layout.tp,
         "pipeline_model_parallel_size": layout.pp,
+        "context_parallel_size": layout.cp,
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": layout.etp,
         "sequence_parallel": layout.sequence_parallel,

@@ -39,9 +39,11 @@ def time_generation(engine: Any, job: Job, head: Head) -> dict[Work, Lap]:
 
 def time_training(network: Any, job: Job, head: Head, alignment: int) -> dict[Work, Lap]:
     """One microbatch. Without Megatron's data-parallel wrapper, no gradient is reduced."""
-    batch, device = Microbatch.of(job.requests, False, alignment), head.device
+    cp, device = network.pg_collection.cp, head.device
+    batch = Microbatch.of(job.requests, False, alignment, cp.size())
+    own = batch.columns(cp)
     tokens, positions = (
-        torch.tensor(it, device=device) for it in (batch.tokens, batch.keys[..., 1])
+        torch.tensor(it[:, own], device=device) for it in (batch.tokens, batch.keys[..., 1])
     )
 
     def forward(_: Any, model: Any) -> Any:

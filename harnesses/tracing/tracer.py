@@ -69,7 +69,7 @@ class Tracer:
         self.harness, self.watched, self.spec = harness, watched, harness.spec
         self.points = model_points(self.spec)
         self.numbers = {(point.layer, point.name): n for n, point in enumerate(self.points)}
-        self.tp = harness.setup.side.layout.tp
+        self.tp, self.cp = harness.setup.side.layout.tp, harness.setup.side.layout.cp
         self.tp_rank, *self.replica = harness.coordinates()
         self.keys: list[RowKeys] = []
         self.frames: list[Frame] = []
@@ -167,7 +167,7 @@ class Tracer:
         if operator == "rope" and self.rotated < 2:
             self.record(("q_rope", "k_rope")[self.rotated], result.detach(), block)
             self.rotated += 1
-        elif name := fused.MAMBA_RESULTS.get(operator):
+        elif (name := fused.MAMBA_RESULTS.get(operator)) and self.cp == 1:  # Or it has all rows.
             assert self.harness.recorder is not None
             batch = Call.bind(operator, args, kwargs).arguments["batch"]
             rows = fused.in_pass_order(result.detach(), batch, self.harness.recorder.keys)

@@ -14,6 +14,7 @@ from harnesses.tracing import _engine_sites
 from harnesses.tracing.tracer import Tracer
 
 Values = dict[tuple[int, str], Tensor]  # [positions, width], by a point's layer and name.
+AT = "@"  # Before a piece's name: the positions of its rows.
 
 
 def by_expert(probs: Tensor, choices: Tensor, experts: int) -> Tensor:
@@ -36,7 +37,8 @@ class Keeper(Tracer):
 
     def _store(self, number: int, columns: slice, hashes: Tensor, about: dict[str, Any]) -> None:
         super()._store(number, columns, hashes, about)
-        self._first = columns.start or 0
+        assert self.frame is not None
+        self._positions = torch.tensor(self.frame.keys[self.frame.places[columns], 1])
 
     def recorded(self, number: int, rows: Tensor, index: Tensor) -> None:
         point, values = self.points[number], rows[index]
@@ -49,8 +51,9 @@ class Keeper(Tracer):
         elif index.dim() > 1:  # The reference's experts show nothing of their insides.
             return
         shard, shards = self.about[number].get("shard", (0, 1))
-        name = f"{point.name} {point.layer} {self._first} {shard} {shards}"
+        name = f"{point.name} {point.layer} {shard} {shards}"
         self.pieces[name] = values.detach().cpu().contiguous()
+        self.pieces[AT + name] = self._positions.clone()
 
 
 def show(harness: TorchHarness, job: Job) -> Shown | None:
@@ -69,20 +72,19 @@ def show(harness: TorchHarness, job: Job) -> Shown | None:
 
 def assemble(ranks: Sequence[bytes], length: int) -> Values:
     """The points of which the ranks hold every row and column between them."""
-    pieces: dict[tuple[int, str], dict[tuple[int, int, int], Tensor]] = defaultdict(dict)
-    for data in ranks:
-        for key, piece in safetensors.torch.load(data).items():
+    pieces: dict[tuple[int, str], list[tuple[Tensor, Tensor, int, int]]] = defaultdict(list)
+    for tensors in map(safetensors.torch.load, ranks):
+        for key in (key for key in tensors if not key.startswith(AT)):
             name, *numbers = key.split()
-            layer, first, shard, shards = map(int, numbers)
-            pieces[layer, name][first, shard, shards] = piece
+            layer, shard, shards = map(int, numbers)
+            pieces[layer, name].append((tensors[key], tensors[AT + key], shard, shards))
     values = {}
     for point, parts in pieces.items():
-        (_, _, shards), example = next(iter(parts.items()))
+        example, _, _, shards = parts[0]
         whole = example.new_empty((length, shards, example.shape[1]))
         seen = torch.zeros((length, shards), dtype=torch.bool)
-        for (first, shard, _), part in parts.items():
-            whole[first : first + len(part), shard] = part
-            seen[first : first + len(part), shard] = True
+        for part, positions, shard, _ in parts:
+            whole[positions, shard], seen[positions, shard] = part, True
         if seen.all():
             values[point] = whole.flatten(1)
     return values

@@ -58,6 +58,9 @@ def compare_gradients(rank, config, plain, padding):
         ("tiny-dense", SP | {"pp": 2}, "packed"),
         ("tiny-moe", {"tp": 2, "ep": 2}, "right"),
         ("tiny-moe", SP | {"etp": 2}, "right"),
+        ("tiny-hybrid", {"cp": 2}, "packed"),
+        pytest.param("tiny-dense", SP | {"cp": 3}, "right", marks=slow),
+        pytest.param("tiny-moe", {"cp": 2, "ep": 2}, "packed", marks=slow),
         pytest.param("tiny-dense", {"tp": 8}, "right", marks=slow),
         pytest.param("tiny-moe", {"ep": 2, "pp": 2}, "packed", marks=slow),
         pytest.param("tiny-moe", {"ep": 2, "etp": 2}, "right", marks=slow),
@@ -67,7 +70,8 @@ def compare_gradients(rank, config, plain, padding):
 )
 def test_gradients_match_those_of_one_rank(tmp_path, model, sizes, padding):
     whole = ["training.options.use_distributed_optimizer=false", "training.options.clip_grad=0"]
-    others = "generation.engine=transformers", f"model.layers={sizes.get('pp', 1)}", *whole
+    layers = 3 if model == "tiny-hybrid" else sizes.get("pp", 1)
+    others = "generation.engine=transformers", f"model.layers={layers}", *whole
     config = small_config(*layout("training", **sizes), *others, model=model)
     # The same slices of K, so that no rounding flips an expert.
     plain = small_config(*layout("training", tp=sizes.get("tp", 1)), *others, model=model)

@@ -24,7 +24,7 @@ def opened(config, role="generation", ranks=None):
         ("layout.pp=3", "pp=3 does not divide the model's 4 layers. Use 1, 2, 4"),
         ("layout.etp=3", "etp=3 does not divide the model's 128 channels"),
         ("layout.sequence_parallel=true", "needs generation.layout.tp above 1"),
-        ("options.context_parallel_size=2", "Context parallelism is not supported"),
+        ("options.context_parallel_size=2", "follows from model, layout"),
         ("options.num_speculative_tokens=2", "Speculative decoding is not supported"),
         ("options.max_request=8", "Did you mean max_requests"),
         ("options.hidden_size=8", "follows from model, layout, precision and stack"),
