@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from certify.comparison.metrics import measure_gaps
 from certify.comparison.verdict import judge
+from certify.report.divergence import Divergence
 from certify.report.read import InvalidReport
 from certify.report.record import Record
-from certify.report.schema import RULES_VERSION, Import, Scope, Source, Tokens, Verdict
+from certify.report.schema import RULES_VERSION, Import, Report, Scope, Source, Tokens, Verdict
 from certify.signing.authenticate import SignedRun, authenticate
 from certify.signing.requirements import Gate
 from certify.signing.trust import trusted_keys
@@ -33,6 +34,8 @@ class Verification(Record):
     bits_digest: str | None = None
     key_id: str | None = None
     self_signed: bool = False
+    divergence: Divergence | None = None
+    report: Report | None = Field(None, exclude=True)  # For the page.
 
 
 def verify_folder(folder: Path, gate: Gate, trust_file: Path | None) -> Verification:
@@ -60,6 +63,8 @@ def verify_folder(folder: Path, gate: Gate, trust_file: Path | None) -> Verifica
         bits_digest=report.bits_digest,
         key_id=run.signer.key_id,
         self_signed=trust_file is None,
+        divergence=report.divergence,
+        report=report,
     )
 
 
