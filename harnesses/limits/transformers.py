@@ -8,7 +8,7 @@ from packaging.version import Version
 from certify.protocol import Capabilities, Feature, Setup, UsageError
 from harnesses.limits.models import check_invariant
 
-OLDEST = "5.17"
+OLDEST = "5.5.3"
 # What the job passes to `generate`, in place of generation_config.json. `certify` checks it.
 PASSED_TO_GENERATE = "override_generation_config"
 NEUTRAL = {

@@ -9,10 +9,9 @@ from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
 from harnesses.limits.models import check_invariant, check_tensor_parallel
+from harnesses.limits.releases import installed
 from harnesses.vllm import plugin
 
-CURRENT = "0.35.0"
-OLDER = "0.26.0"  # With its own kernels, on a GPU.
 CAPABILITIES = Capabilities(
     stacks=("invariant", "native", "stock"),
     roles=("generation",),
@@ -78,28 +77,16 @@ UNDER_THE_PLUGIN = {
 
 def version() -> str:
     try:
-        return metadata.version("vllm").partition("+")[0]
+        return installed("vllm")
     except metadata.PackageNotFoundError:
         raise UsageError(
-            f"vLLM is not installed for {sys.executable}. Run pip install vllm=={CURRENT}, or set "
+            f"vLLM is not installed for {sys.executable}. Run pip install vllm, or set "
             "generation.python to an interpreter that has it."
         ) from None
 
 
-def check_version(purpose: str, *supported: str) -> None:
-    if version() not in supported:
-        raise UsageError(
-            f"vLLM is {version()}, but {purpose} needs {' or '.join(supported)}. "
-            f"Run pip install vllm=={CURRENT}."
-        )
-
-
 def check_installed(setup: Setup) -> None:
-    check_version("certify", CURRENT, OLDER)
-    if setup.side.stack == "invariant":
-        check_version("the invariant stack", CURRENT)
-    if setup.config.device == "cpu":
-        check_version("the CPU platform", CURRENT)
+    version()
 
 
 def fixed_environment(setup: Setup, on_cpu: bool) -> dict[str, str]:

@@ -93,6 +93,13 @@ class InvariantBackend(AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, *_: Any, **__: Any
+    ) -> tuple[int, ...]:
+        """Older releases ask. Newer ones give every back end this shape."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
     def get_impl_cls() -> type[PagedAttention]:
         return PagedAttention
 

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from harnesses.common.forwards import is_replaced, origin, unknown
-from harnesses.vllm import compat, logprobs
+from harnesses.vllm import compat
 from harnesses.vllm.plugin import INVARIANT
 
 # The packages that a model's modules may come from.
@@ -22,10 +22,11 @@ def uncovered(network: Any) -> Iterator[str]:
 
 
 def worker_gaps(runner: Any) -> list[str]:
-    if gaps := list(uncovered(runner.model)):
+    network, sampler = runner.get_model(), compat.sampler_of(runner)
+    if gaps := list(uncovered(network)):
         return gaps
-    parts = [path for path, module in runner.model.named_modules() if not _has_kernels(module)]
-    if runner.sampler is not None and not logprobs.is_installed(runner.sampler, runner.device):
+    parts = [path for path, module in network.named_modules() if not _has_kernels(module)]
+    if sampler and not sampler.is_installed():
         parts.append("The sampler")
     return [f"{part} no longer runs the invariant kernels." for part in parts]
 

@@ -12,6 +12,7 @@ from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Wor
 from harnesses.base import Coordinates, TorchHarness
 from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
+from harnesses.limits.releases import naming_seams
 from harnesses.models.weights import Weights
 from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
@@ -32,6 +33,7 @@ class VllmHarness(TorchHarness):
     capabilities = limits.CAPABILITIES
     distributions = ("vllm",)
 
+    @naming_seams("vllm")
     def __init__(self, setup: Setup, progress: Progress) -> None:
         if setup.role != "generation":
             raise UsageError("training.engine=vllm cannot train. Use megatron or transformers.")
@@ -47,9 +49,8 @@ class VllmHarness(TorchHarness):
             self._arithmetic.quantise = partial(quantise_model, setup, self.substitutions)
             invariant.use(self._arithmetic)
         compat.inspect_models_in_process()
-        compat.skip_foreign_warmup()
         with settings.engine_config(setup) as config:
-            compat.check_model_runner(config)
+            compat.skip_foreign_warmup(config)
             self.capabilities = replace(
                 self.capabilities,
                 features=settings.features(config),
@@ -74,7 +75,6 @@ class VllmHarness(TorchHarness):
         if self.spec.moe and not self.invariant:
             self.substitutions.append("vLLM's own router scores in its own dtype, not float32")
         if self.device.type == "cpu":
-            limits.check_version("the CPU platform", limits.CURRENT)
             limits.check_cpu(self.setup)
             self.substitutions.append(ON_CPU)
 
@@ -89,6 +89,7 @@ class VllmHarness(TorchHarness):
                 "VLLM_PLUGINS and VLLM_TARGET_DEVICE unset."
             )
 
+    @naming_seams("vllm")
     def load(self, beside: Any = None) -> None:
         from vllm.v1.engine.llm_engine import LLMEngine
         from vllm.v1.executor.abstract import Executor
@@ -104,13 +105,14 @@ class VllmHarness(TorchHarness):
             weights.load_with(partial(self._fill, config.scheduler_config.max_num_batched_tokens))
             self.engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
         self._pieces = weights.find_pieces(self.network, self.spec)
-        self._internals = compat.Internals(self.engine)
+        self._internals = compat.internals_of(self.engine)
         if self.setup.timed:
             self._timer = timing.Timer(self.engine, self._internals, self.device)
         else:
             self._internals.before_each_pass(lambda upcoming: self._step().before_pass(upcoming))
             self._internals.after_each_pass(self._record_routes)
-            self._internals.instead_of_drawing(lambda *logits: self._step().draw(*logits))
+            if sampler := self._internals.sampler:
+                sampler.instead_of_drawing(lambda *logits: self._step().draw(*logits))
         if self.invariant:
             self.operators = self._arithmetic.operators
         self.settings = settings.effective(self.setup, config) | compat.backends(self.network)
@@ -149,6 +151,7 @@ class VllmHarness(TorchHarness):
             return "vLLM refits MXFP8 storage through a BF16 copy, which it keeps only with steps"
         return None
 
+    @naming_seams("vllm")
     def generate(self, job: Job) -> Outcome:
         from harnesses.vllm.prompts import PromptStepper
         from harnesses.vllm.stepping import Stepper
@@ -160,6 +163,7 @@ class VllmHarness(TorchHarness):
             self._stepper = kind(self.engine, self._internals, recorder)
             return recorder.outcome(self._stepper.run(self.progress))
 
+    @naming_seams("vllm")
     def time(self, job: Job) -> dict[Work, Lap]:
         return self._timer.run(job)
 

@@ -13,7 +13,7 @@ from certify.core.spec import Attention, ModelSpec, MoE
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.limits.models import check_invariant, check_tensor_parallel
-from harnesses.limits.vllm import CURRENT, check_version
+from harnesses.limits.releases import naming_seams
 from harnesses.models.architecture import spec_of
 from harnesses.vllm import compat, coverage, logprobs
 from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
@@ -40,8 +40,8 @@ def use(arithmetic: Arithmetic) -> None:
 
 
 @cache
+@naming_seams("vllm")
 def _attach() -> None:
-    check_version("the invariant stack", CURRENT)
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -50,6 +50,7 @@ def _attach() -> None:
     compat.around_loading(_prepare, _install, **{coverage.METHOD: coverage.worker_gaps})
 
 
+@naming_seams("vllm")
 def _configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     from vllm.platforms import current_platform
 
@@ -61,7 +62,7 @@ def _configure(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
     config = create(arguments, *args, **kwargs)
     _check(config, _arithmetic)
-    config.kernel_config.enable_jit_warmup = False  # It would compile the kernels that we replace.
+    compat.skip_jit_warmup(config)  # It would compile the kernels that we replace.
     return config
 
 
@@ -98,7 +99,7 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
         ),
         "LoRA": config.lora_config,
         "speculative decoding": config.speculative_config,
-        "watermarking": config.watermark_config,
+        **compat.newer_features(config),
         "pooling": model.runner_type != "generate",
         "context parallelism": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
@@ -111,7 +112,6 @@ def _check(config: Any, arithmetic: Arithmetic) -> None:
             "cached Mamba prefixes (enable_prefix_caching)": states.enable_prefix_caching,
             "a mamba_ssm_cache_dtype other than float32": states.mamba_ssm_cache_dtype != "float32",
             "a mamba_cache_dtype of its own": states.mamba_cache_dtype not in ("auto", "float32"),
-            "use_replayssm": states.use_replayssm,
             "a pipeline stage without attention or experts": _has_a_bare_stage(config, spec),
         }
     if model.is_moe:
@@ -158,11 +158,13 @@ def _splits(config: Any) -> tuple[int, int]:
     return parallel.tensor_parallel_size, 1 if whole else parallel.tensor_parallel_size
 
 
+@naming_seams("vllm")
 def _prepare(runner: Any) -> None:
     if spec_of(runner.vllm_config.model_config.hf_config).mamba:
         importlib.import_module("harnesses.vllm.mamba")
 
 
+@naming_seams("vllm")
 def _install(runner: Any) -> None:
     from vllm.logger import init_logger
 
@@ -180,9 +182,9 @@ def _install(runner: Any) -> None:
         router_dtype=_arithmetic.router_dtype,
         device=runner.device,
     )
-    _arithmetic.operators = forwards.install(runner.model)
-    _arithmetic.quantise(runner.model)
-    if runner.sampler is not None:
-        logprobs.install(runner.sampler, kernels, runner.device)
+    _arithmetic.operators = forwards.install(runner.get_model())
+    _arithmetic.quantise(runner.get_model())
+    if sampler := compat.sampler_of(runner):
+        logprobs.install(sampler, kernels)
         _arithmetic.operators.add("logprobs")
     init_logger("vllm.certify").info("certify's invariant kernels are installed.")

@@ -76,6 +76,7 @@ class Layers:
                 "invariant stack does not cover. Use another model or stack."
             )
         module.impl.attend = Invariant(attention_into, self.kernels)
+        compat.break_graphs_at_attention(module)
 
     def _install_moe(self, moe: MoE, block: Any) -> None:
         if moe.router == "sigmoid":  # On some devices, vLLM widens this router.

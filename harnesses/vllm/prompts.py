@@ -1,8 +1,6 @@
 """Step vLLM through a job that asks for prompt logprobs, which take another path than samples."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,26 +22,16 @@ class PromptStepper(Stepper):
 
     def _scheduled(self) -> ExitStack:
         stack = super()._scheduled()
-        if (worker := self.internals.runner.prompt_logprobs_worker) is not None:
-            watched = partial(self._watch, worker.compute_prompt_logprobs)
-            stack.enter_context(compat.patched(worker, "compute_prompt_logprobs", watched))
+        stack.enter_context(self.internals.watching_prompts(self._digest))
         return stack
 
-    def _watch(self, compute: Any, head: Callable[[Tensor], Tensor], *arguments: Any) -> Any:
-        """vLLM puts all of the pass's rows through the head, a chunk at a time."""
-        digests: list[int] = []
-
-        def digested(hidden: Tensor) -> Tensor:
-            logits = head(hidden)
-            digests.extend(row_digests(logits[:, : self.vocabulary]).tolist())
-            return logits
-
-        result = compute(digested, *arguments)
+    def _digest(self, first_row: int, logits: Tensor) -> None:
+        keys = self.recorder.keys[first_row : first_row + len(logits)].tolist()
+        digests = row_digests(logits[:, : self.vocabulary]).tolist()
         places = {request.id: index for index, request in enumerate(self.job.requests)}
-        for (id, position), digest in zip(self.recorder.keys.tolist(), digests, strict=False):
+        for (id, position), digest in zip(keys, digests, strict=True):
             if position + 1 in (positions := self.job.requests[places[id]].positions):
                 self.digests[places[id]][position + 1 - positions.start] = digest
-        return result
 
     def _submit(self, index: int) -> None:
         params = SamplingParams(seed=0, max_tokens=1, prompt_logprobs=0, detokenize=False)

@@ -56,7 +56,7 @@ class Stepper:
                 for output in self.engine.step():
                     if output.finished and output.outputs[0].finish_reason == "stop":
                         self.recorder.activity.events["stops"] += 1
-                    if output.finished and self.internals.runner.sampler is not None:
+                    if output.finished and self.internals.sampler:
                         index = int(output.request_id)
                         completions[index] = self._completion(index, output)
                 ran = len(launches) > before
@@ -105,8 +105,9 @@ class Stepper:
         rows = torch.tensor([row for row, _, _ in self.sampled], device=logits.device)
         steps = [(self.job.requests[index], step) for _, index, step in self.sampled]
         tokens[rows] = self.readout.choose(processed[rows], steps)
-        normalize = compat.logprob_module(logits.device).compute_token_logprobs
-        other = normalize(processed if self.returns_raw else logits, tokens[:, None])[rows, 0]
+        assert self.internals.sampler
+        unreturned = processed if self.returns_raw else logits
+        other = self.internals.sampler.logprobs(unreturned, tokens)[rows]
         columns = tokens[rows], other, row_digests(logits[rows, : self.vocabulary])
         stores: list[list[Any]] = [self.tokens, self.other_logprobs, self.digests]
         for store, column in zip(stores, columns, strict=True):
@@ -134,7 +135,7 @@ class Stepper:
             states = schedule.batch_size * internals.mamba_groups()
             blocks = -(-schedule.cache_tokens // block) + states
             stack.enter_context(internals.at_most_blocks(blocks))
-        if not schedule.graphs and getattr(internals.runner, "cudagraph_manager", None):
+        if not schedule.graphs:
             stack.enter_context(internals.without_graphs())
         return stack
 

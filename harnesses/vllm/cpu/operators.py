@@ -44,6 +44,14 @@ def compute_slot_mapping(
         output[: len(owners)] = blocks * block_size + positions % block_size
 
 
+def map_slots_in_order(
+    offsets: Tensor, positions: Tensor, table: Tensor, output: Tensor, block_size: int
+) -> None:
+    """For the V1 model runner, in which request i has slot i."""
+    slots = torch.arange(len(offsets) - 1)
+    compute_slot_mapping(table, output, slots, offsets, positions, block_size, True, -1)
+
+
 def prepare_prefill_inputs(
     input_ids: Tensor,
     lookahead: Tensor,  # Only speculative decoding reads it.

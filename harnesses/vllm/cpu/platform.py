@@ -5,8 +5,6 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
-from harnesses.limits.vllm import CURRENT, check_version
-
 CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory.
 
 
@@ -41,12 +39,15 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
-        check_version("the CPU platform", CURRENT)
+        from harnesses.vllm import compat
+
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "harnesses.vllm.cpu.worker.TorchCpuWorker"
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or CACHE_BYTES
-        vllm_config.kernel_config.enable_jit_warmup = False
+        if not compat.has_module("vllm._cpu_ops"):  # vLLM's V1 model runner overlaps only on a GPU.
+            vllm_config.scheduler_config.async_scheduling = False
+        compat.skip_jit_warmup(vllm_config)
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_capture_sizes = []

@@ -4,7 +4,7 @@ import gc
 import os
 from importlib import import_module
 
-from harnesses.vllm import plugin, settings
+from harnesses.vllm import compat, plugin, settings
 
 os.environ.update(settings.PRIVATE | settings.LOOPBACK | {plugin.CPU: "1"})
 for name in (
@@ -16,7 +16,8 @@ for name in (
     "harnesses.vllm.cpu.worker",
     "vllm.model_executor.layers.quantization.online.base",
     "vllm.renderers.hf",
-    "vllm.v1.worker.cpu.standalone_model_runner",
 ):
+    import_module(name)
+if compat.has_module(name := "vllm.v1.worker.cpu.standalone_model_runner"):
     import_module(name)
 gc.freeze()  # vLLM collects garbage often, and each time would copy all of this.

@@ -1,6 +1,7 @@
 """What would not hold is refused by name, before any model loads."""
 
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -42,19 +43,26 @@ def test_a_model_that_the_plugin_does_not_cover_is_named(changes, message):
         apart(inside.capabilities, model="tiny-moe", **changes)
 
 
-@pytest.mark.parametrize(
-    ("version", "stack", "message"),
-    [
-        ("0.30.0", "stock", "vLLM is 0.30.0, but certify needs 0.35.0 or 0.26.0"),
-        ("0.26.0", "invariant", "vLLM is 0.26.0, but the invariant stack needs 0.35.0"),
-        ("0.26.0", "stock", "vLLM is 0.26.0, but the CPU platform needs 0.35.0"),
-    ],
-)
-def test_an_unsupported_version_is_named(tmp_path, monkeypatch, version, stack, message):
-    record = tmp_path / f"vllm-{version}.dist-info"
+def pose_as(folder, version):
+    record = folder / f"vllm-{version}.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(UsageError, match=message):
-        inside.open_harness(f"generation.stack={stack}")
-    assert "vllm" not in sys.modules
+    sys.path.insert(0, str(folder))
+
+
+def load_without(folder, module, name):
+    pose_as(folder, "0.99.0")
+    delattr(import_module(module), name)
+    inside.open_harness().load()
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("vllm.model_executor.models.registry", "_run_in_subprocess"),
+        ("vllm.v1.attention.backends.registry", "register_backend"),
+    ],
+)
+def test_a_seam_that_an_untested_release_lacks_is_named(tmp_path, module, name):
+    with pytest.raises(UsageError, match=f"0.99.0 .*{name}.*Install a tested release: 0.24.0"):
+        apart(load_without, tmp_path, module, name)

@@ -1,0 +1,48 @@
+"""What we rely on inside vLLM beyond its plugin interfaces, each checked before it is used.
+
+Releases are told apart by what they have, never by their number. Importing this package does not
+import vLLM, which reads its environment when it is imported.
+"""
+
+from harnesses.vllm.compat.internals import Internals, Pass
+from harnesses.vllm.compat.models import (
+    backends,
+    local_experts,
+    module_kind,
+    normalises_heads,
+    routed_experts,
+)
+from harnesses.vllm.compat.runners import internals_of
+from harnesses.vllm.compat.samplers import sampler_of
+from harnesses.vllm.compat.seams import has_module, patched, replace, require, wrap
+from harnesses.vllm.compat.startup import (
+    around_loading,
+    break_graphs_at_attention,
+    inspect_models_in_process,
+    newer_features,
+    skip_foreign_warmup,
+    skip_jit_warmup,
+)
+
+__all__ = [
+    "Internals",
+    "Pass",
+    "around_loading",
+    "backends",
+    "break_graphs_at_attention",
+    "has_module",
+    "inspect_models_in_process",
+    "internals_of",
+    "local_experts",
+    "module_kind",
+    "newer_features",
+    "normalises_heads",
+    "patched",
+    "replace",
+    "require",
+    "routed_experts",
+    "sampler_of",
+    "skip_foreign_warmup",
+    "skip_jit_warmup",
+    "wrap",
+]

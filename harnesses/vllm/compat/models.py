@@ -1,0 +1,69 @@
+"""The modules of vLLM's models, and the attributes that we read."""
+
+from typing import Any
+
+import torch
+
+from harnesses.vllm.compat.seams import require
+
+# A class in a module's ancestry, the kind of module that it makes, and the attributes that we read.
+MODULE_KINDS = {
+    "RowParallelLinear": ("row_parallel_linear", ("weight", "bias", "tp_size", "return_bias")),
+    "LinearBase": ("linear", ("weight", "bias", "return_bias")),
+    "ParallelLMHead": ("head", ("weight", "quant_method")),
+    "RMSNorm": ("rms_norm", ("weight", "variance_epsilon")),
+    "SiluAndMul": ("swiglu", ()),
+    "Attention": ("attention", ("impl",)),
+    "MambaMixer2": ("mamba", ("in_proj", "conv1d", "A", "D", "dt_bias", "norm", "out_proj")),
+}
+# Each model has classes of its own for these kinds, so they are known by their children.
+BLOCK_KINDS = {"mixture": {"gate", "experts"}, "squared_relu": {"up_proj", "down_proj", "act_fn"}}
+
+
+def module_kind(module: torch.nn.Module) -> str | None:
+    ancestry = {base.__name__ for base in type(module).__mro__}
+    for name, (kind, attributes) in MODULE_KINDS.items():
+        if name in ancestry:
+            require(module, *attributes)
+            return kind
+    children = {name for name, _ in module.named_children()}
+    if "gate_proj" in children:  # A gated MLP from Transformers, which has the same three.
+        return None
+    return next((kind for kind, names in BLOCK_KINDS.items() if names <= children), None)
+
+
+def normalises_heads(module: torch.nn.Module) -> bool:
+    """Whether it is Qwen3's attention, with a norm on each query and key."""
+    qwen3 = type(module).__name__ in ("Qwen3Attention", "Qwen3MoeAttention")
+    if found := qwen3 and hasattr(module, "q_norm"):
+        require(module, "k_norm", "q_size", "kv_size", "attn", "o_proj")
+    return found
+
+
+def routed_experts(block: Any) -> Any:
+    """The owner of a mixture's `w13_weight`, `w2_weight` and `expert_map`."""
+    require(block.experts, "routed_experts", "router")
+    require(block.experts.routed_experts, "w13_weight", "w2_weight", "expert_map")
+    return block.experts.routed_experts
+
+
+def local_experts(block: Any) -> list[int]:
+    """The ids of the experts on this rank, in the order of its weights."""
+    experts = routed_experts(block)
+    if experts.expert_map is None:
+        return list(range(len(experts.w2_weight)))
+    return (experts.expert_map[: len(block.gate.weight)] >= 0).nonzero()[:, 0].tolist()
+
+
+def backends(network: Any) -> dict[str, str]:
+    """The implementations that vLLM chose for a model."""
+    found = {"model_class": type(network).__name__}
+    for module in network.modules():
+        kind = module_kind(module)
+        if kind == "attention":
+            found["attention_backend"] = module.attn_backend.__name__
+        elif kind == "mixture":
+            method = routed_experts(module).quant_method
+            require(method, "unquantized_backend")
+            found["moe_backend"] = method.unquantized_backend.name
+    return found
