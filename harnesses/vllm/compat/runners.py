@@ -104,7 +104,7 @@ def _watched(head: Any, hidden: Tensor, listener: Callable[[int, Tensor], None])
 
     def watched(rows: Tensor) -> Tensor:
         logits = head(rows)
-        listener((rows.storage_offset() - hidden.storage_offset()) // hidden.stride(0), logits)
+        listener(int(rows.storage_offset() - hidden.storage_offset()) // hidden.stride(0), logits)
         return logits
 
     return watched
