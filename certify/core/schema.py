@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, field_validator
 
 Role = Literal["generation", "training"]
 Stack = Literal["invariant", "native", "stock"]
@@ -20,6 +20,8 @@ BoundedMetric = Literal[
 ]
 Positive = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
+PromptLength = Annotated[int, Field(ge=2)]
+PromptLengths = Annotated[list[PromptLength], Field(min_length=1)]
 
 ROLES: tuple[Role, Role] = ("generation", "training")
 
@@ -129,16 +131,27 @@ class Bench(ConfigSection):
     rounds: int = Field(5, ge=2, le=1000)
     interleave: bool | None = None  # None does so for a small model.
     batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] = Field([8], min_length=1)
-    prompt_tokens: int = Field(32, ge=2)
+    prompt_tokens: PromptLength | PromptLengths = 32
     new_tokens: int = Field(32, ge=2)
     training_batch: int = Field(1, ge=1, le=4096)
     training_tokens: int = Field(128, ge=2)
     stock: Baselines = Baselines()
     native: Baselines = Baselines()
 
+    @field_validator("prompt_tokens", mode="before")
+    @classmethod
+    def _as_written(cls, value: object) -> object:
+        """An error then speaks of the form that was written, not of both."""
+        form: Any = PromptLengths if isinstance(value, list) else PromptLength
+        return TypeAdapter(form).validate_python(value, strict=True)
+
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return self.prompt_tokens if isinstance(self.prompt_tokens, list) else [self.prompt_tokens]
+
     @property
     def generation_tokens(self) -> int:
-        return self.prompt_tokens + self.new_tokens
+        return max(self.prompt_lengths) + self.new_tokens
 
     def cache_tokens(self, block: int) -> int:
         """Room for the largest batch, with a spare block for each request."""

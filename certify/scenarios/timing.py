@@ -1,5 +1,7 @@
 """The jobs that are timed. Every stack, and every round, gets the same ones."""
 
+from itertools import product
+
 import numpy as np
 
 from certify.core.errors import UsageError
@@ -30,14 +32,16 @@ def timed_jobs(config: Config, model: Model, role: Role) -> list[Job]:
     def tokens(count: int) -> tuple[int, ...]:
         return tuple(random.integers(vocabulary, size=count).tolist())
 
-    def request(id: int) -> Request:
+    def request(id: int, length: int) -> Request:
         if role == "generation":
-            return Request(id, tokens(bench.prompt_tokens), bench.new_tokens)
-        forced = tokens(bench.training_tokens - 1)
+            return Request(id, tokens(length), bench.new_tokens)
+        forced = tokens(length - 1)
         return Request(id, tokens(1), len(forced), forced)
 
-    sizes = dict.fromkeys(bench.batch_sizes) if role == "generation" else [bench.training_batch]
-    return [
-        Job(list(map(request, range(size))), config.sampling, Schedule(size, role == "training"))
-        for size in sizes
-    ]
+    def job(size: int, length: int) -> Job:
+        requests = [request(id, length) for id in range(size)]
+        return Job(requests, config.sampling, Schedule(size, role == "training"))
+
+    if role == "training":
+        return [job(bench.training_batch, bench.training_tokens)]
+    return [job(*it) for it in dict.fromkeys(product(bench.batch_sizes, bench.prompt_lengths))]

@@ -8,6 +8,7 @@ import pytest
 
 from certify.commands.bench.contender import with_stack
 from certify.loading import load_config
+from certify.protocol import Lap
 from tests.certify.commands.bench import scripted
 from tests.certify.samples import certify
 from tests.end_to_end.test_launchers import torchrun
@@ -54,6 +55,22 @@ def test_stacks_that_do_not_fit_together_take_turns_and_say_so(bench, setting):
     assert "not interleaved" in out
 
 
+def test_each_prompt_length_is_timed_at_each_batch_size(bench, monkeypatch):
+    def time(self, job):
+        return {"prefill": Lap(sum(len(it.prompt) for it in job.requests), 1, graphs=False)}
+
+    monkeypatch.setattr(scripted.Scripted, "time", time)
+    side = f"generation.engine={scripted.__name__}:Scripted", "bench.roles=[generation]"
+    _, out, _ = bench(*side, "bench.batch_sizes=[2, 3]", "bench.prompt_tokens=[8, 5, 8]", "--json")
+    found = [
+        (it["batch_size"], it["length"], it["tokens_per_second"]["stock"]["rounds"])
+        for it in json.loads(out)["measurements"]
+    ]
+    assert found == [(n, length + 32, [n * length] * 3) for n in (2, 3) for length in (8, 5)]
+    code, _, error = bench(*side, "bench.prompt_tokens=[8, 9999999]")
+    assert code == 2 and "but the model's context is" in error
+
+
 def test_csv_has_every_round(bench):
     rows = list(csv.DictReader(bench("--format", "csv")[1].splitlines()))
     assert [row["tax"] for row in rows[:6]] == ["", "", "", "1.5", "2.0", "1.25"]
@@ -78,6 +95,9 @@ def test_a_baseline_keeps_the_sides_options_and_only_a_stand_in_kernel():
         (["bench.training_tokens=9999999"], "but the model's context is"),
         (["bench.rounds=1"], "bench.rounds=1 is not valid"),
         (["bench.batch_sizes=[0]"], "bench.batch_sizes"),
+        (["bench.prompt_tokens=1"], "bench.prompt_tokens=1 is not valid"),
+        (["bench.prompt_tokens=[8, 1]"], "bench.prompt_tokens.1=1 is not valid"),
+        (["bench.prompt_tokens=[]"], "Use at least one entry"),
         (["bench.against=[fast]"], "Use one of: stock, native"),
         (["--format", "junit"], "verify --max-tax"),
     ],
