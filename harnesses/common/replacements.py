@@ -1,9 +1,10 @@
 """Load the kernels that a config names, and say which source they came from."""
 
 import hashlib
+import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -13,6 +14,8 @@ from harnesses import operators
 from harnesses.kernels import stack
 from harnesses.kernels.cpu import library
 from harnesses.limits.replacements import check_replacements
+
+NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 
 
 def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
@@ -44,10 +47,27 @@ def kernel_sources(replaced: Mapping[str, str]) -> dict[str, str]:
     digests = {f"built-in/{path.relative_to(folder)}": _digest([path]) for path in sorted(built_in)}
     digests["built-in/operators.py"] = _digest([Path(operators.__file__)])
     for operator, target in replaced.items():
-        named, defining = target.partition(":")[0], pkgutil.resolve_name(target).__module__
-        files = (getattr(sys.modules.get(name), "__file__", None) for name in (named, defining))
-        digests[operator] = _digest({Path(file) for file in files if file})
+        names = target.partition(":")[0], pkgutil.resolve_name(target).__module__
+        files = {name: file for name in names if (file := _file(name))}
+        digests[operator] = _digest(set(files.values()))
+        for name, file in files.items():
+            root = file.parents[name.count(".") + (file.stem == "__init__")]
+            digests |= {f"replaced/{it.relative_to(root)}": _digest([it]) for it in _beside(file)}
     return digests
+
+
+def _file(module: str) -> Path | None:
+    # A lazy module would import more to answer an ordinary `getattr`.
+    file = inspect.getattr_static(sys.modules.get(module), "__file__", None)
+    return Path(file) if isinstance(file, str) else None
+
+
+def _beside(file: Path) -> Iterator[Path]:
+    """A kernel's file and its likely helpers: its folder's loaded modules and native sources."""
+    loaded = set(map(_file, list(sys.modules)))
+    for path in sorted(file.parent.iterdir()):
+        if (path in loaded or path.suffix in NATIVE_SOURCES) and path.is_file():
+            yield path
 
 
 def _digest(paths: Iterable[Path]) -> str:

@@ -166,7 +166,9 @@ def test_a_replacement_reaches_inside_the_experts_and_is_hashed(run):
     assert report.verdict == "CERTIFIED"
     training, generation = report.sides["training"], report.sides["generation"]
     assert training.kernel_calls["linear"] > 4 * training.kernel_calls["grouped_linear"]
-    assert training.kernel_sources.keys() - generation.kernel_sources.keys() == {"linear"}
+    added = training.kernel_sources.keys() - generation.kernel_sources.keys()
+    assert {"linear", "replaced/tests/certify/running/unsound.py"} <= added
+    assert all(it.startswith("replaced/tests/certify/running/") for it in added - {"linear"})
     assert any("linear replaced by" in text for text in report.scope.substitutions)
 
 
