@@ -25,7 +25,9 @@ class MasterAdam:
     """Adam on float32 copies, since an update is far smaller than one BF16 step."""
 
     def __init__(self, parameters: Iterable[torch.nn.Parameter], learning_rate: float) -> None:
-        self.masters = {it: it.detach().to(torch.float32, copy=True) for it in parameters}
+        self.masters = {
+            it: it.detach().to(torch.float32, copy=True) for it in parameters if it.requires_grad
+        }
         self.adam = torch.optim.Adam(self.masters.values(), lr=learning_rate, fused=True)
 
     @torch.no_grad()

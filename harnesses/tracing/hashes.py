@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 ELEMENTS_AT_ONCE = 2**22  # Bounds the int64 copy.
 
@@ -38,7 +39,8 @@ def hash_result(result: Any, rows: int) -> Tensor:
 
 def tensors(value: Any) -> list[Tensor]:
     values = value if isinstance(value, tuple | list) else [value]
-    return [each.detach() for each in values if isinstance(each, Tensor) and each.dim()]
+    found = [each.detach() for each in values if isinstance(each, Tensor) and each.dim()]
+    return [each.to_local() if isinstance(each, DTensor) else each for each in found]
 
 
 @cache

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from harnesses.common.context import Context
 from harnesses.kernels import AttentionBatch, Kernels
+from harnesses.kernels.collectives import gathered
 from harnesses.transformers import compat
 
 Places = tuple[torch.Tensor, ...]  # Row and column indices into [batch, length].
@@ -22,14 +24,18 @@ class Unpadding:
     keys: Places
     key_columns: int
     batch: AttentionBatch
+    context: Context | None  # With one, the rest is of the whole batch, over all of its ranks.
 
 
-def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
+def find_tokens(kernels: Kernels, inputs: dict[str, Any], context: Context | None) -> Unpadding:
     """Read the layout from the keyword arguments of the base model's forward pass."""
     given = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
     rows, new = given.shape[:2]
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     cache = compat.cache_of(inputs)
+    if context:
+        mask, positions = _whole_batch(context, (rows, new), mask, positions, cache)
+        new *= context.group.size()
     cached = int(cache.get_seq_length()) if cache is not None else 0
     may_be_packed = mask is None and positions is not None and not cached
     if not may_be_packed and any(inputs.get(it) is not None for it in PACKING):
@@ -57,7 +63,26 @@ def find_tokens(kernels: Kernels, inputs: dict[str, Any]) -> Unpadding:
         key_offsets=pad(key_lengths.cumsum(0), (1, 0)).int(),
     )
     queries, keys = mask[:, cached:].nonzero(as_tuple=True), mask.nonzero(as_tuple=True)
-    return Unpadding(kernels, queries, keys, cached + new, batch)
+    return Unpadding(kernels, queries, keys, cached + new, batch, context)
+
+
+def _whole_batch(
+    context: Context, shape: tuple[int, int], mask: Any, positions: Any, cache: Any
+) -> tuple[Any, torch.Tensor]:
+    if positions is None or cache is not None or getattr(mask, "shape", shape) != shape:
+        raise ValueError(
+            "Under context parallelism, pass this rank's columns of position_ids and of any "
+            "attention_mask, and use_cache=False."
+        )
+    mask = None if mask is None else gathered(mask.long(), context.group, 1)
+    positions = gathered(positions.expand(shape), context.group, 1)
+    real = positions.flatten() if mask is None else positions[mask.bool()]
+    if ((real.diff(prepend=real.new_full((1,), -1)) != 1) & (real != 0)).any():
+        raise ValueError(
+            "The ranks' position_ids do not join into sequences that count from 0. Give each "
+            "context-parallel rank one run of the columns, in rank order."
+        )
+    return mask, positions
 
 
 def positions_of(mask: torch.Tensor, unpadding: Unpadding) -> torch.Tensor:
@@ -81,17 +106,28 @@ def invariant_attention(
     """Take [batch, heads, length, size], and return [batch, length, heads, size]."""
     if dropout or is_causal is False:
         raise ValueError("invariant attention is causal, and has no dropout")
+    if not (context := unpadding.context):
+        return _attend(unpadding, query, key, value, scaling), None
+    shares = context.attention_inputs(*(it.transpose(0, 2) for it in (query, key, value)))
+    query_share, key, value = (it.transpose(0, 2) for it in shares)
+    attended = _attend(unpadding, query_share, key, value, scaling).permute(1, 2, 0, 3)
+    return context.to_rows(attended, context.parts(query.shape[1])).permute(2, 0, 1, 3), None
+
+
+def _attend(
+    unpadding: Unpadding, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+) -> torch.Tensor:
     if key.shape[2] != unpadding.key_columns:
         raise ValueError("invariant attention needs a cache that grows, such as DynamicCache")
     queries, keys = unpadding.queries, unpadding.keys
     attended = unpadding.kernels.attention(
-        *_gather(queries, query), *_gather(keys, key, value), unpadding.batch, scaling
+        *_gather(queries, query), *_gather(keys, key, value), unpadding.batch, scale
     )
     rows, heads, length, size = query.shape
     if len(attended) < rows * length:
         output = attended.new_zeros(rows * length, heads, size)
         attended = output.index_copy(0, queries[0] * length + queries[1], attended)
-    return attended.unflatten(0, (rows, length)), None
+    return attended.unflatten(0, (rows, length))
 
 
 def _gather(places: Places, *tensors: torch.Tensor) -> list[torch.Tensor]:

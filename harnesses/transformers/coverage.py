@@ -11,22 +11,26 @@ from transformers import PreTrainedModel
 
 from harnesses.common import forwards
 from harnesses.common.forwards import is_one_of, is_replaced, origin
-from harnesses.transformers import compat
+from harnesses.transformers import compat, lora
 
 WRAPPERS = nn.parallel.DistributedDataParallel, FullyShardedDataParallel, CheckpointWrapper
 PARTS = nn.Linear, nn.Embedding, nn.Conv1d, nn.SiLU, nn.Identity, nn.ModuleList
+TP_PARTS = nn.Linear, nn.Embedding
 # The classes that these may come from, by the start of their full names.
 KNOWN = (
     "transformers.models.",
     "transformers.activations.",
     *(origin(kind) for kind in (*WRAPPERS, *PARTS)),
 )
+LORA_MODEL = "peft.tuners.lora.model.LoraModel"
 
 
 def unwrap(model: Any) -> Any:
     while is_one_of(model, *WRAPPERS):
         model = next(model.children())
-    return model
+    tuner = dict(model.named_children()).get("base_model")
+    adapted = f"{type(tuner).__module__}.{type(tuner).__name__}" == LORA_MODEL
+    return unwrap(tuner.model) if tuner and adapted else model
 
 
 def uncovered(model: Any) -> Iterator[str]:
@@ -34,8 +38,10 @@ def uncovered(model: Any) -> Iterator[str]:
     if not isinstance(model, PreTrainedModel):
         yield forwards.unknown("", model)
         return
-    for path, module in model.named_modules():
-        if module is not model and not origin(type(module)).startswith(KNOWN):
+    for path, module in lora.own_modules(model):
+        if lora.is_wrapper(module):
+            yield from lora.uncovered(path, module)
+        elif module is not model and not origin(type(module)).startswith(KNOWN):
             yield forwards.unknown(path, module)
         elif isinstance(module, nn.Linear) and compat.may_be_adapted(module):
             yield forwards.patched_over(path)
@@ -44,12 +50,13 @@ def uncovered(model: Any) -> Iterator[str]:
 def tensor_parallel(model: Any) -> Iterator[str]:
     """FSDP2's parameters are DTensors only between passes, so there the kernels do the refusing."""
     if not any(isinstance(module, FSDPModule) for module in model.modules()):
-        for name, parameter in model.named_parameters():
-            if isinstance(parameter, DTensor):
-                yield (
-                    f"{name} is a DTensor, and the invariant stack does not cover tensor "
-                    "parallelism in Transformers. Shard the model with FSDP2 alone."
-                )
+        for path, module in lora.own_modules(model):
+            for name, parameter in module.named_parameters(path, recurse=False):
+                if isinstance(parameter, DTensor) and not isinstance(module, TP_PARTS):
+                    yield (
+                        f"{name} is a DTensor, and the invariant stack covers tensor parallelism "
+                        "only in linears and embeddings. Leave this module whole."
+                    )
 
 
 def lost(model: Any) -> Iterator[str]:
@@ -57,8 +64,8 @@ def lost(model: Any) -> Iterator[str]:
     if found := list(uncovered(model)):
         yield from found
         return
-    for path, module in model.named_modules():
-        if compat.module_kind(module) is not None and not is_replaced(module):
+    for path, module in lora.own_modules(model):
+        if (compat.module_kind(module) or lora.is_wrapper(module)) and not is_replaced(module):
             yield forwards.lacking(path)
     if not compat.has_attention(model):
         yield forwards.lacking("Attention")

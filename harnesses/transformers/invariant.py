@@ -8,26 +8,35 @@ import torch
 
 from certify.core.spec import ModelSpec, MoE
 from harnesses.common import mamba
+from harnesses.common.context import Context
 from harnesses.common.forwards import as_rows, refuse, replace_forward
 from harnesses.kernels import Kernels
 from harnesses.kernels.route import router_logits
 from harnesses.limits.models import check_invariant
 from harnesses.models.architecture import rotary_table, spec_of
-from harnesses.transformers import compat, coverage
+from harnesses.transformers import compat, coverage, lora
 from harnesses.transformers.attention import find_tokens, invariant_attention, positions_of
 from harnesses.transformers.dtypes import cast, follow_dtypes
+from harnesses.transformers.linears import Linears
 from harnesses.transformers.mamba import MambaMixer
 
 
-def make_invariant(model: Any) -> None:
+def make_invariant(
+    model: Any, slices: int | None = None, expert_slices: int = 1, context_group: Any = None
+) -> None:
     """Make a causal language model's logits independent of batching, padding and caching.
 
     It changes this model alone, in place, and leaves its parameters and their names as they are,
     except that a hybrid's routers take the model's dtype. A module that the kernels do not cover
     raises `ValueError`: here, or in the next forward pass if it is added later.
+
+    Models agree whatever their TP if they share `slices`, a common multiple of their TP sizes. The
+    default is this model's own size. `expert_slices` is the other side's expert TP size.
+
+    Each rank of `context_group` passes its own run of the columns of a batch, in rank order.
     """
     model = coverage.unwrap(model)
-    install(model, Kernels())
+    install(model, Kernels(), slices, expert_slices=expert_slices, context_group=context_group)
     model.base_model.register_forward_pre_hook(partial(_guard, model))
 
 
@@ -43,7 +52,12 @@ def _refuse_compiling() -> None:
 
 
 def install(
-    model: Any, kernels: Kernels, slices: int = 1, router_dtype: torch.dtype = torch.float32
+    model: Any,
+    kernels: Kernels,
+    slices: int | None = 1,
+    router_dtype: torch.dtype = torch.float32,
+    expert_slices: int = 1,
+    context_group: Any = None,
 ) -> set[str]:
     """Return the operators that every forward pass will now call."""
     compat.check_version()
@@ -51,10 +65,12 @@ def install(
     check_invariant(spec := spec_of(model.config))
     refuse(coverage.tensor_parallel(model))
     compat.drop_hub_kernels(model)
-    forwards = Forwards(kernels, model.config, spec, slices, router_dtype)
+    context = Context(context_group) if context_group and context_group.size() > 1 else None
+    forwards = Forwards(kernels, model.config, spec, expert_slices, router_dtype, context)
+    linear = Linears(kernels, slices).forward
     by_kind: dict[str, Any] = {
-        "Linear": (forwards.linear, ["linear"]),
-        "RowParallel": (forwards.row_parallel_linear, ["row_parallel_linear"]),
+        "Linear": (partial(linear, False), ["linear"]),
+        "RowParallel": (partial(linear, True), ["row_parallel_linear"]),
         "RMSNorm": (forwards.rms_norm, ["rms_norm"]),
         "RotaryEmbedding": (forwards.rotary, ["rope"]),
         "MLP": (forwards.mlp, ["swiglu" if spec.gated else "squared_relu"]),
@@ -67,7 +83,9 @@ def install(
     if spec.rope:
         compat.let_rotary_be_a_function(model)
     operators = {"attention"}
-    for name, module in model.named_modules():
+    for name, module in lora.own_modules(model):
+        if lora.is_wrapper(module):
+            lora.install(module)
         kind = compat.module_kind(module)
         if kind == "Linear" and name.endswith(compat.ROW_PARALLEL):
             kind = "RowParallel"
@@ -96,8 +114,9 @@ class Forwards:
     kernels: Kernels
     config: Any
     spec: ModelSpec
-    slices: int
+    expert_slices: int
     router_dtype: torch.dtype
+    context: Context | None
     tables: dict[torch.device, torch.Tensor] = field(default_factory=dict)
     asked_for_router_logits: bool = False
 
@@ -107,22 +126,12 @@ class Forwards:
 
     def describe_batch(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         inputs = compat.by_name(model, args, kwargs)
-        inputs["unpadding"] = unpadding = find_tokens(self.kernels, inputs)
+        inputs["unpadding"] = unpadding = find_tokens(self.kernels, inputs, self.context)
         if inputs.get("position_ids") is None and inputs.get("attention_mask") is not None:
             inputs["position_ids"] = positions_of(inputs["attention_mask"], unpadding)
         usual = getattr(self.config, "output_router_logits", False)
         self.asked_for_router_logits = inputs.get("output_router_logits", usual)
         return (), inputs
-
-    def linear(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        y = self.kernels.linear(as_rows(cast(x)), cast(module.weight), cast(module.bias))
-        # As torch's linear does: changing a view in place would drop FSDP2's backward hook.
-        return torch.ops.aten._unsafe_view(y.contiguous(), (*x.shape[:-1], y.shape[1]))
-
-    def row_parallel_linear(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        parameters = cast(module.weight), cast(module.bias)
-        y = self.kernels.row_parallel_linear(as_rows(cast(x)), *parameters, self.slices)
-        return y.unflatten(0, x.shape[:-1])
 
     def rms_norm(self, module: Any, x: torch.Tensor) -> torch.Tensor:
         weight = module.weight
@@ -155,7 +164,7 @@ class Forwards:
         return module.down_proj(activated.unflatten(0, x.shape[:-1]))
 
     def router(self, module: Any, x: torch.Tensor, **forced: torch.Tensor) -> tuple[Any, ...]:
-        rows, weight, options = as_rows(x), cast(module.weight), dict[str, Any](forced)
+        rows, weight, options = as_rows(x), _weight(module), dict[str, Any](forced)
         if self.moe.router == "sigmoid":
             options["sigmoid_bias"] = module.e_score_correction_bias
             options["scale"] = self.moe.scale
@@ -169,8 +178,13 @@ class Forwards:
     def experts(
         self, module: Any, x: torch.Tensor, ids: torch.Tensor, probs: torch.Tensor
     ) -> torch.Tensor:
-        if self.moe.activation == "swiglu":  # A replacement for `experts` need take no other.
-            rest = [cast(module.gate_up_proj), cast(module.down_proj)]
-        else:
-            rest = [cast(module.up_proj), cast(module.down_proj), self.moe.activation]
-        return self.kernels.combine(self.kernels.experts(x, ids, probs, *rest))
+        first = "gate_up_proj" if self.spec.gated else "up_proj"
+        rest: list[Any] = [_weight(module, first), _weight(module, "down_proj")]
+        # A replacement for `experts` need take no other argument than a model needs.
+        rest += [self.moe.activation] * (self.moe.activation != "swiglu")
+        slices = {"slices": self.expert_slices} if self.expert_slices > 1 else {}
+        return self.kernels.combine(self.kernels.experts(x, ids, probs, *rest, **slices))
+
+
+def _weight(module: Any, name: str = "weight") -> torch.Tensor:
+    return lora.merged(module, name, cast)

@@ -74,7 +74,7 @@ def read_parameter(
     """Assemble a parameter, named as in memory, from the tensors of a checkpoint."""
     if weights.stores(name):
         return weights.load(name, shape, device)
-    stored = _checkpoint_parts(weights.model.spec.names, name, shape)
+    stored = checkpoint_parts(weights.model.spec.names, name, shape)
     parts = [weights.load(*part, device) for part in stored]
     return parts[0] if len(parts) == 1 else torch.cat(parts).view(*shape)
 
@@ -88,13 +88,13 @@ def checkpoint_views(network: Any) -> dict[str, torch.Tensor]:
         id(it): (name, it) for name, it in reversed(network.state_dict(keep_vars=True).items())
     }
     for name, tensor in tensors.values():
-        parts = _checkpoint_parts(names, name, tensor.shape)
+        parts = checkpoint_parts(names, name, tensor.shape)
         pieces = tensor.detach().view(len(parts), *parts[0][1])
         views |= {part: piece for (part, _), piece in zip(parts, pieces, strict=True)}
     return views
 
 
-def _checkpoint_parts(
+def checkpoint_parts(
     names: Names, name: str, shape: Sequence[int]
 ) -> list[tuple[str, Sequence[int]]]:
     """The names and shapes of the tensors that lie end to end in one parameter."""

@@ -28,10 +28,16 @@ class MambaMixer:
         convolution = module.conv1d.weight, module.conv1d.bias
         parameters = *convolution, module.A_log, module.D, module.dt_bias, module.norm.weight
         mamba = Mamba(*map(cast, parameters))
-        rows = module.in_proj(x)[unpadding.queries]
-        mixed = x.new_zeros((*x.shape[:2], len(mamba.norm_weight)))
-        mixed[unpadding.queries] = mamba.mix(self.kernels, self.spec, rows, batch, states)
-        return module.out_proj(mixed)
+
+        def mix(layer: Mamba, whole: Tensor) -> Tensor:
+            rows = whole.transpose(0, 1)[unpadding.queries]
+            mixed = x.new_zeros((len(x), len(whole), len(layer.norm_weight)))
+            mixed[unpadding.queries] = layer.mix(self.kernels, self.spec, rows, batch, states)
+            return mixed.transpose(0, 1)
+
+        projected = module.in_proj(x).transpose(0, 1)
+        mixed = mamba.across(unpadding.context, self.spec, projected, mix)
+        return module.out_proj(mixed.transpose(0, 1))
 
     def _states(self, module: Any, cache: Any, x: Tensor) -> States:
         block, layer = self.spec.blocks(Mamba2)[0], cache.layers[module.layer_idx]

@@ -20,8 +20,13 @@ class Forward:
     """The passes of one job. `watch` is given for the invariant stack alone."""
 
     def __init__(
-        self, network: Any, recorder: Recorder | None = None, watch: ReductionWatch | None = None
+        self,
+        network: Any,
+        recorder: Recorder | None = None,
+        watch: ReductionWatch | None = None,
+        context_group: Any = None,
     ) -> None:
+        self.context_group = context_group
         self.network, self.recorder, self.watch = network, recorder, watch
         self._cache_argument = compat.cache_argument(network)
         self._reached: dict[int, int] = {}  # Where each request's last pass ended.
@@ -34,9 +39,17 @@ class Forward:
         if self.recorder:
             self._record(self.recorder, requests, inputs, cache)
             watched = len(self.recorder.activity.launches) <= WATCHED_PASSES
+        inputs = {name: self.own_columns(value) for name, value in inputs.items()}
         options |= {self._cache_argument: cache, "use_cache": cache is not None}
         with self.watch if self.watch and watched else nullcontext(), self._poison(inputs):
             return self.network(**inputs, **options).logits
+
+    def own_columns(self, x: torch.Tensor, padding: int = 0) -> torch.Tensor:
+        """Those of this context-parallel rank. A position of 0 makes padding its own sequence."""
+        if (group := self.context_group) is None:
+            return x
+        padded = torch.nn.functional.pad(x, (0, -x.shape[1] % group.size()), value=padding)
+        return padded.chunk(group.size(), 1)[group.rank()]
 
     def _poison(self, inputs: Inputs) -> AbstractContextManager:
         """Make padding rows NaN, so that the least leak from them shows.
@@ -84,7 +97,8 @@ class Forward:
                 events["prefill_chunks"] += 1
             self._reached[request.id] = start + count
         ids = torch.tensor([request.id for request in requests])[owners].where(real, -1)
-        recorder.launch(launch, torch.stack([ids, positions], -1).flatten(0, 1).numpy())
+        keys = torch.stack([self.own_columns(ids, -1), self.own_columns(positions)], -1)
+        recorder.launch(launch, keys.flatten(0, 1).numpy())
 
 
 def _real(inputs: Inputs) -> torch.Tensor:

@@ -33,7 +33,16 @@ def teacher_force(
     columns = [start + position for (_, start), request in placed for position in request.positions]
     tokens = inputs["input_ids"][rows, columns]
     # The logits at one position predict the next. The head skips columns that no request needs.
-    kept, places = torch.tensor(columns, device=device).sub(1).unique(return_inverse=True)
-    logits = forward(requests, inputs, None, logits_to_keep=kept)[rows, places]
-    results, logprobs = readout.read_for_loss(logits, tokens)
+    own = forward.own_columns(torch.arange(inputs["input_ids"].shape[1], device=device)[None], -1)[
+        0
+    ]
+    needed = torch.tensor(columns, device=device) - 1
+    held = torch.isin(needed, own)
+    kept, places = (needed[held] - own[0]).unique(return_inverse=True)
+    logits = forward(requests, inputs, None, logits_to_keep=kept)
+    logits = logits[torch.tensor(rows, device=device)[held], places]
+    if forward.context_group is None:
+        results, logprobs = readout.read_for_loss(logits, tokens)
+    else:
+        results, logprobs = readout.read_across(forward.context_group, logits, tokens, held)
     return split(results, [request.new_tokens for request in requests]), logprobs

@@ -8,6 +8,7 @@ from transformers import DynamicCache
 from certify.protocol import Job, Lap, Work
 from harnesses.common.timing import Head, Stopwatch, drop_gradients, now
 from harnesses.transformers import compat
+from harnesses.transformers.passes import Forward
 
 
 @torch.no_grad()
@@ -24,11 +25,13 @@ def time_generation(network: Any, job: Job, head: Head) -> dict[Work, Lap]:
 
 
 @torch.enable_grad()
-def time_training(network: Any, job: Job, head: Head) -> dict[Work, Lap]:
-    network.train()
+def time_training(forward: Forward, job: Job, head: Head) -> dict[Work, Lap]:
+    network = forward.network.train()
     tokens = torch.tensor([request.sequence for request in job.requests], device=network.device)
+    positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+    inputs = {"input_ids": tokens} | ({"position_ids": positions} if forward.context_group else {})
     start = now(network.device)
-    head.loss(network(input_ids=tokens, use_cache=False).logits, tokens).backward()
+    head.loss(forward(job.requests, inputs, None), forward.own_columns(tokens)).backward()
     lap = Lap(tokens.numel(), now(network.device) - start)
     drop_gradients(network)
     return {"training": lap}

@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
 
 from harnesses import is_invariant, kernels
 from harnesses.common import distributed
@@ -247,12 +247,16 @@ def sharded_job(rank):
 
     mesh, early, late = init_device_mesh("cpu", (2,)), build("qwen3"), invariant(build("qwen3"))
     for model in early, late:
-        parallelize_module(model.lm_head, mesh, ColwiseParallel())
-    with pytest.raises(ValueError, match=r"lm_head\.weight is a DTensor"):
+        parallelize_module(model.model.norm, mesh, SequenceParallel())
+    with pytest.raises(ValueError, match=r"norm\.weight is a DTensor"):
         make_invariant(early)
     assert not is_invariant(late)
     with pytest.raises(ValueError, match="is a DTensor"):
         logits(late)
+    uneven = invariant(build("qwen3"))
+    parallelize_module(uneven.lm_head, mesh, ColwiseParallel())
+    with pytest.raises(ValueError, match="covers even shards"):
+        logits(uneven)
     rows = distribute_tensor(torch.ones(2, 8), mesh, [Replicate()])
     with pytest.raises(ValueError, match="logprobs: logits is a DTensor"):
         kernels.logprobs(rows, torch.tensor([0, 1]))

@@ -1,0 +1,5 @@
+"""Transformers' models under FSDP2, for training."""
+
+from harnesses.fsdp.harness import FsdpHarness
+
+__all__ = ["FsdpHarness"]
