@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import datetime
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -14,15 +14,15 @@ import transformers
 from torch.distributed.fsdp import FSDPModule
 from transformers.utils import chat_template_utils
 
-from harnesses.common.forwards import is_one_of, is_patched
+from harnesses.common.forwards import is_one_of, is_patched, is_replaced
 from harnesses.common.patching import Seams
-from harnesses.limits.transformers import OLDEST, check_release
+from harnesses.limits.releases import remedy
+from harnesses.limits.transformers import check_release
 
-_seams = Seams(
-    lambda: f"Transformers {transformers.__version__}", f"Install a release closer to {OLDEST}."
-)
+_seams = Seams(lambda: f"Transformers {transformers.__version__}", remedy("transformers"))
 
 ATTENTION = "certify_invariant"
+MAMBA_LAYERS = ("linear_attention", "mamba")  # In `layer_types`. The second is the older name.
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
 # The end of a module's class name, and the attributes that our forward pass for it reads.
 MODULE_KINDS = {
@@ -81,16 +81,61 @@ def by_name(model: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def mamba_states(layer: Any) -> Any:
     """The convolution's and the scan's state in a layer of a cache, or None before any pass."""
-    _seams.require(layer, "has_previous_state", "conv_states", "recurrent_states", "record_past")
-    if layer.record_past:
+    _seams.require(layer, "has_previous_state", "conv_states", "recurrent_states")
+    if getattr(layer, "record_past", False):
         raise ValueError("the invariant Mamba layer keeps no past states to roll back to")
-    states = layer.conv_states[0], layer.recurrent_states[0]
-    return states if layer.has_previous_state[0] else None
+    held = layer.conv_states, layer.recurrent_states, layer.has_previous_state
+    conv, scan, started = held if _has_one_state(layer) else (it[0] for it in held)
+    return (conv, scan) if started else None
 
 
 def set_mamba_states(layer: Any, conv: torch.Tensor, scan: torch.Tensor) -> None:
     layer.lazy_initialization(conv, scan)
-    layer.conv_states[0], layer.recurrent_states[0], layer.has_previous_state[0] = conv, scan, True
+    if _has_one_state(layer):
+        layer.conv_states, layer.recurrent_states, layer.has_previous_state = conv, scan, True
+    else:
+        layer.conv_states[0], layer.recurrent_states[0] = conv, scan
+        layer.has_previous_state[0] = True
+
+
+def _has_one_state(layer: Any) -> bool:
+    """In newer releases, a layer of a cache holds several of each."""
+    return isinstance(layer.has_previous_state, bool)
+
+
+def modernise(model: Any) -> None:
+    """Make an older release's hybrid pass on what a newer one does. No value changes."""
+    for block in model.modules():
+        if hasattr(block, "route_tokens_to_experts") and _only_scores(block.gate):
+            block.gate.top_k, block.gate.forward = block.top_k, partial(_score_and_choose, block)
+            block.route_tokens_to_experts = _ids_and_probs
+        elif getattr(block, "block_type", None) == "mamba" and not hasattr(block, "passes_inputs"):
+            block.passes_inputs = True
+            block.register_forward_pre_hook(_pack_inputs, with_kwargs=True)
+            block.mixer.register_forward_pre_hook(_unpack_inputs, with_kwargs=True)
+
+
+def _only_scores(router: Any) -> bool:
+    return type(router).__name__.endswith("TopkRouter") and not hasattr(router, "top_k")
+
+
+def _score_and_choose(block: Any, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    logits = type(block.gate).forward(block.gate, x)
+    ids, probs = type(block).route_tokens_to_experts(block, logits)
+    return logits, probs, ids
+
+
+def _ids_and_probs(routed: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return routed[2], routed[1]
+
+
+def _pack_inputs(block: Any, args: tuple, inputs: dict[str, Any]) -> Any:
+    """The block hands its mixer only the cache and the mask, which ours does not read."""
+    return args, (inputs | {"attention_mask": inputs} if is_replaced(block.mixer) else inputs)
+
+
+def _unpack_inputs(mixer: Any, args: tuple, inputs: dict[str, Any]) -> Any:
+    return args, (inputs | inputs["attention_mask"] if is_replaced(mixer) else inputs)
 
 
 def count_mamba_columns(layer: Any, columns: int) -> None:
@@ -127,6 +172,12 @@ def router_parts(router: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
 def _ids_come_first(forward: Callable[..., Any]) -> bool:
     """In older releases, some routers return their results the other way round."""
     return bool(re.search(r"return \w*ind(ex|ices),", inspect.getsource(forward)))
+
+
+def stock_logits(router: Any, logits: torch.Tensor) -> torch.Tensor:
+    """What a stock router gave as its logits, in float32. Some older ones give probabilities."""
+    softmaxed = re.search(r"router_logits = \S*softmax", inspect.getsource(type(router).forward))
+    return logits.float().log() if softmaxed else logits.float()
 
 
 def drop_hub_kernels(model: Any) -> None:
