@@ -6,6 +6,7 @@ from typing import Any
 from packaging.version import Version
 
 from certify.protocol import Capabilities, Feature, Setup, UsageError
+from harnesses.limits import adapters
 from harnesses.limits.models import check_invariant
 
 OLDEST = "5.5.3"
@@ -52,6 +53,7 @@ CAPABILITIES = Capabilities(
     timing=True,
     fused_linears=False,
     paged_cache=False,
+    adapters=True,
 )
 
 
@@ -61,6 +63,7 @@ def check_release(version: str) -> None:
 
 
 def check_installed(setup: Setup) -> None:
+    adapters.check_installed(setup)
     try:
         check_release(metadata.version("transformers"))
     except metadata.PackageNotFoundError:
@@ -82,11 +85,7 @@ def check_settings(setup: Setup) -> None:
             "With placement=colocated both sides use one Transformers model, so "
             "generation.options would be ignored. Make them equal to training.options."
         )
-    if config.expert_slices > 1 and invariant:
-        raise UsageError(
-            "Transformers' experts cannot follow the other side's expert tensor parallelism. "
-            "Set layout.etp=1 there."
-        )
+    adapters.check_settings(setup)
     for key, value in options.items():
         if invariant or key not in STOCK_OPTIONS:
             raise UsageError(
