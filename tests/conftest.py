@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 HAS_A_GPU = shutil.which("nvidia-smi") is not None
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it builds.
 
 
 @pytest.hookimpl(optionalhook=True)

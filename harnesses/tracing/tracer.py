@@ -24,6 +24,7 @@ from harnesses.tracing.hashes import by_expert, hash_routing, hash_rows, tensors
 from harnesses.tracing.points import Site, model_points
 
 IN_LAYER = re.compile(r"(.*\blayers\.(\d+))\.(.+)")
+WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 ACTIVATIONS = "swiglu", "squared_relu"
 # Each is a completion's own field, so no row of logits is kept.
 RESULTS = {"logits": "digests", "logprobs": "logprobs", "processed": "processed"}
@@ -50,7 +51,7 @@ def modules_of(
         if match := IN_LAYER.fullmatch(path):
             # Under pipeline parallelism, Megatron's paths count from 0 on every stage.
             layer = getattr(modules[match[1]], "layer_number", int(match[2]) + 1) - 1
-            yield path, module, layer, sites.LAYER.get(match[3])
+            yield path, module, layer, sites.LAYER.get(WRAPPERS.sub("", match[3]))
         else:
             yield path, module, len(spec.layers), sites.HEAD.get(path.split(".")[-1])
 

@@ -1,6 +1,7 @@
 """A Transformers model's logprobs, with `token_logprobs` in the place of its head."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,18 @@ def model_logprobs(
     `tokens[batch, n]` are those that the last n columns predict, and `options` go to
     `token_logprobs`. Return the logprobs, the entropies or else zeros, and the model's output.
     """
+    with fused_head(model, tokens, **options):
+        output = model(**{"use_cache": False} | inputs)
+    if output.logits.dtype != torch.float32:
+        raise ValueError(
+            f"A wrapper rounded logprobs to {output.logits.dtype}. Unset output_dtype."
+        )
+    return *output.logits.unbind(-1), output
+
+
+@contextmanager
+def fused_head(model: Any, tokens: Tensor, **options: Any) -> Iterator[None]:
+    """Meanwhile the model's logits are [batch, n, 2]: each token's logprob, and its entropy."""
     inner = coverage.unwrap(model)
     head, config = coverage.unwrap(inner.get_output_embeddings()), inner.config
     if not is_replaced(head):
@@ -31,15 +44,9 @@ def model_logprobs(
             undo.callback(setattr, config, "logits_scaling", divisor)
             config.logits_scaling = 1  # Or the model would divide the results.
         undo.callback(setattr, head, "forward", head.forward)
-        head.forward = Invariant(
-            _score, head, partial(token_logprobs, divisor=divisor, **options), tokens
-        )
-        output = model(**{"use_cache": False} | inputs)
-    if output.logits.dtype != torch.float32:
-        raise ValueError(
-            f"A wrapper rounded logprobs to {output.logits.dtype}. Unset output_dtype."
-        )
-    return *output.logits.unbind(-1), output
+        score = partial(token_logprobs, divisor=divisor, **options)
+        head.forward = Invariant(_score, head, score, tokens)
+        yield
 
 
 def _score(head: Any, score: Any, tokens: Tensor, hidden: Any) -> Tensor:
