@@ -27,6 +27,7 @@ from harnesses.common.reductions import ReductionWatch
 from harnesses.common.replacements import kernel_sources, load_kernels
 from harnesses.common.timing import Head
 from harnesses.kernels import Kernels
+from harnesses.limits.releases import untested
 from harnesses.models.architecture import read_architecture
 from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
@@ -131,7 +132,7 @@ class TorchHarness(Harness):
             device=self.device.type,
             device_name=platform.device_name(self.device),
             versions=platform.versions(self.device, *self.distributions),
-            substitutions=self.substitutions,
+            substitutions=[*self.substitutions, *untested("transformers", *self.distributions)],
             kernel_sources=kernel_sources(replaced) if self.invariant or replaced else {},
             kernel_calls={
                 name: self._calls[name] for name in sorted({*self.operators, *self._calls})

@@ -30,7 +30,7 @@ class BatchCache:
         self.mask = self.mask.to(network.device)
         kinds = getattr(network.config, "layer_types", None) or [""] * len(self.cache.layers)
         self.attending = [i for i, it in enumerate(self.cache.layers) if type(it) is DynamicLayer]
-        self.recurrent = [i for i, kind in enumerate(kinds) if kind == "linear_attention"]
+        self.recurrent = [i for i, kind in enumerate(kinds) if kind in compat.MAMBA_LAYERS]
         if any(rows):
             self._restore(rows)
 

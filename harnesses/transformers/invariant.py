@@ -61,6 +61,7 @@ def install(
 ) -> set[str]:
     """Return the operators that every forward pass will now call."""
     compat.check_version()
+    compat.modernise(model)
     refuse(coverage.uncovered(model))
     check_invariant(spec := spec_of(model.config))
     refuse(coverage.tensor_parallel(model))

@@ -11,6 +11,7 @@ from harnesses.transformers import compat
 
 
 def watch_routers(harness: TorchHarness) -> None:
+    compat.modernise(harness.network)
     for index, layer in enumerate(harness.network.base_model.layers):
         for module in layer.modules():
             if compat.module_kind(module) == "TopKRouter":
@@ -27,7 +28,7 @@ def _after_router(harness: TorchHarness, layer: int, router: Any, inputs: Any, o
         if harness.invariant:
             output = router.forward(*inputs, ids=ids)
         else:
-            probs = _stock_probs(moe, logits.float(), ids).to(output[1].dtype)
+            probs = _stock_probs(moe, compat.stock_logits(router, logits), ids).to(output[1].dtype)
             output = compat.router_output(router, probs, ids)
     recorder.routed(layer, ids)
     return output
