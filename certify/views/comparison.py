@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from certify.commands.compare.changes import Change
 from certify.commands.compare.history import Bits, Entry, History, Pairing, Parity
 from certify.commands.compare.movement import Moved, MovedToken, TokenState
+from certify.core.wording import some
 from certify.report.bench import Spread
 from certify.views import words
-from certify.views.divergence import operator_place
+from certify.views.findings import other_reasons, place_rows
 from certify.views.page import Case, Page, Row, Section, Tone, section
+from certify.views.words import SHORT
 
 PARITY: dict[Parity, str] = {
     "holds": "holds",
@@ -28,7 +30,6 @@ BITS: dict[Bits, str] = {
     "not_comparable": "not comparable",
 }
 MAX_CAUSES = 6
-SHORT = 12  # Characters of a hash.
 
 
 def history_page(history: History) -> Page:
@@ -42,7 +43,7 @@ def history_page(history: History) -> Page:
     sections = [
         section("Summary", _summary(history, pairing)),
         _timeline(history),
-        section("Results", _results(before, after), ("", "before", "after")),
+        section("Results", _results(before, after), ("", "before", "after"), detail=True),
         section("Changes", map(_change, pairing.changes), ("group", "key", "before", "after")),
         section("Tax against stock", _taxes(pairing), ("work", "before", "after", "change")),
         section("Speed", _speed(pairing), ("stage", "before", "after", "change"), detail=True),
@@ -50,7 +51,8 @@ def history_page(history: History) -> Page:
     headline, tone = _headline(history)
     cases = [case for each in history.comparisons for case in _cases(history, each)]
     subject = f"{before.folder} to {after.folder}"
-    return Page(headline, tone, sections, subject, cases, records=_records(history))
+    commit = words.short_commit(after.source)
+    return Page(headline, tone, sections, subject, cases, records=_records(history), commit=commit)
 
 
 def _headline(history: History) -> tuple[str, Tone]:
@@ -75,13 +77,14 @@ def _summary(history: History, pairing: Pairing) -> Iterator[Row]:
     yield from (("version", text) for text in versions)
     if pairing.dropped and after.verdict != "INCONCLUSIVE":
         yield "no longer run", words.listing(pairing.dropped)
+    yield from place_rows(after.divergence)
+    if pairing.bits == "moved" or pairing.parity_regressed:
+        if pairing.files:
+            yield "changed", some(pairing.files, MAX_CAUSES)
+        yield from (("why", cause) for cause in _causes(pairing.changes))
     if pairing.tokens and pairing.tokens.first:
         yield from _first_moved(pairing.tokens.first)
-    if pairing.bits == "moved" or pairing.parity_regressed:
-        yield from (("why", cause) for cause in _causes(pairing.changes))
-    yield from (("reason", reason) for reason in after.reasons)
-    if after.divergence:
-        yield "diverges at", operator_place(after.divergence)
+    yield from (("reason", reason) for reason in other_reasons(after.reasons, after.tokens))
     for label, run in ("before", before), ("after", after):
         yield label, f"{run.folder}, at {words.commit(run.source, SHORT)}"
     signers = {run.key_id + " (retired)" * run.key_retired for run in history.runs}
@@ -131,6 +134,9 @@ def _first_moved(token: MovedToken) -> Iterator[Row]:
 
 def _causes(changes: Sequence[Change]) -> Iterator[str]:
     causes = [change for change in changes if change.can_move_bits or change.is_input]
+    # A replaced kernel has a digest under its operator too, which says less than its file's.
+    if any(".replaced/" in change.key for change in causes):
+        causes = [it for it in causes if it.group != "kernels" or "/" in it.key]
     for change in causes[:MAX_CAUSES]:
         group, key, before, after = _change(change)
         yield f"{group}: {key} changed from {before} to {after}"
@@ -151,8 +157,10 @@ def _change(change: Change) -> Row:
 def _results(before: Entry, after: Entry) -> Iterator[Row]:
     yield "verdict", before.verdict, after.verdict
     yield "bits_digest", before.bits_digest[:SHORT], after.bits_digest[:SHORT]
+    mismatched = before.tokens.mismatched, after.tokens.mismatched
     for (name, old), (_, new) in zip(before.tokens, after.tokens, strict=True):
-        if old or new or name == "mismatched":
+        repeats = name.endswith("_mismatched") and (old, new) == mismatched
+        if name == "mismatched" or ((old or new) and not repeats):
             yield name.replace("_", " "), f"{old:,}", f"{new:,}"
     for name in "gen_kl_error", "max_ulp":
         yield name, _metric(before, name), _metric(after, name)
@@ -182,9 +190,7 @@ def _taxes(pairing: Pairing) -> Iterator[Row]:
 
 def _timeline(history: History) -> Section:
     def row(index: int, run: Entry, pairing: Pairing | None) -> Row:
-        commit = (
-            run.source.commit[:SHORT] + "-dirty" * run.source.dirty if run.source else "unknown"
-        )
+        commit = words.short_commit(run.source) or "unknown"
         parity, bits, changed = "", "", ""
         if pairing is not None:
             parity = PARITY[pairing.parity] + " (regression)" * pairing.parity_regressed

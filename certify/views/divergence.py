@@ -7,6 +7,7 @@ from pathlib import Path
 from certify.report.divergence import REPRODUCE, Divergence
 from certify.report.schema import Report
 from certify.views import words
+from certify.views.findings import count_rows, lead_rows
 from certify.views.page import Bar, Bars, Page, Row, section
 
 MAX_LABELS = 12
@@ -14,25 +15,20 @@ MAX_LAYERS = 256
 
 
 def explain_page(report: Report, folder: Path, recalled: str | None) -> Page:
-    rows = list(divergence_rows(report.divergence, folder))
-    if not rows:
+    rows = [*lead_rows(report), *divergence_rows(report.divergence, folder)]
+    if report.divergence is None:
         why = report.scope.not_covered.get("explain", "no bits differ between the sides")
-        rows = [("not traced", why), *(("reason", reason) for reason in report.reasons)]
+        rows += [("not traced", why), *count_rows(report)]
     if recalled:
         rows.append(("reproduced", recalled))
     summary = section("Summary", [*rows, ("folder", str(folder))])
     return Page(report.verdict, words.TONES[report.verdict], [summary])
 
 
-def operator_place(divergence: Divergence) -> str:
-    layer = "" if divergence.layer is None else f" in layer {divergence.layer}"
-    return divergence.operator + layer + (f" ({divergence.tensor})" if divergence.tensor else "")
-
-
 def divergence_rows(divergence: Divergence | None, folder: Path) -> Iterator[Row]:
+    """What `lead_rows` leaves out."""
     if divergence is None:
         return
-    yield "operator", operator_place(divergence)
     if divergence.fused:
         yield "seen as one", words.listing(divergence.fused)
     for path in dict.fromkeys(divergence.modules.values()):
@@ -43,11 +39,8 @@ def divergence_rows(divergence: Divergence | None, folder: Path) -> Iterator[Row
         yield "scenario", divergence.scenario + row * (divergence.request is not None)
     if compared := divergence.rows_compared:
         yield "rows", f"{divergence.rows_differing:,} of {compared:,} differ on equal inputs"
-    if divergence.inconsistent is not None:
-        sides = [f"{role} disagrees with itself" for role in divergence.inconsistent]
-        yield "sides", "; ".join(sides) or "each is consistent alone"
-    if divergence.trigger:
-        yield "trigger", divergence.trigger
+    if divergence.trigger and divergence.inconsistent is not None:
+        yield "sides", words.inconsistent(divergence)
     yield from (("note", note) for note in divergence.notes)
     yield from (("inputs", f"{folder}/{file}") for file in divergence.inputs.values())
     if divergence.reproduce:  # Anyone may have written the report, so its own is never shown.
@@ -68,6 +61,6 @@ def divergence_figures(divergence: Divergence | None) -> Iterator[Bars]:
         )
         for layer, share in enumerate(shares)
     ]
-    start = f"The first to differ are those of {operator_place(divergence)}."
+    start = f"The first to differ are those of {words.operator_place(divergence)}."
     caption = f"The share of the traced rows that differ after each layer. {start}"
     yield Bars("Path through the layers", caption, bars)

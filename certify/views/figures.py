@@ -26,8 +26,8 @@ def run_figures(report: Report, evidence: Evidence) -> list[Bars | Grid]:
         return list(divergence_figures(report.divergence))
     ulps = finite_ulps(evidence.generation_logprobs, evidence.training_logprobs)[evidence.mask]
     return [
-        _mismatches("Mismatches by sequence and position", report, evidence),
         *divergence_figures(report.divergence),
+        _mismatches("Compared tokens", report, evidence),
         _histogram("between the sides' logprobs", ulps),
         _kl_by_step(evidence),
     ]
@@ -37,13 +37,13 @@ def history_figures(history: History, runs: Sequence[SignedRun]) -> list[Bars | 
     pairing = history.focus
     before, after = runs[pairing.before], runs[pairing.after]
     report, evidence = after.report, after.evidence
-    figures: list[Bars | Grid] = []
+    figures: list[Bars | Grid] = [*divergence_figures(report.divergence)]
     if pairing.tokens is not None:
         movement = Movement(before, after)
         shared, moved = np.zeros((2, len(evidence.mask)), bool)
         shared[movement.new], moved[movement.new] = True, movement.moved
         title = "Bits that moved between the runs"
-        figures.append(token_map(title, report, evidence, shared, moved))
+        figures.append(token_map(title, report, evidence, shared, moved, moved))
         figures.append(_histogram("between the runs' logprobs", movement.ulps()))
     kl = {
         n: run.metrics.gen_kl_error for n, run in enumerate(history.runs, 1) if run.tokens.compared
@@ -51,14 +51,15 @@ def history_figures(history: History, runs: Sequence[SignedRun]) -> list[Bars | 
     figures.append(_kl_bars("KL by run", "run", kl))
     if report.tokens.differ:
         figures.append(_mismatches("Mismatches in the later run", report, evidence))
-    figures += divergence_figures(report.divergence)
     if evidence.step.any():
         figures.append(_kl_by_step(evidence, "KL by step, in the later run"))
     return figures
 
 
 def _mismatches(title: str, report: Report, evidence: Evidence) -> Grid:
-    return token_map(title, report, evidence, evidence.mask, Comparison(evidence).bad)
+    comparison = Comparison(evidence)
+    bad = comparison.flags["mismatched"] | comparison.flags["non_finite"]
+    return token_map(title, report, evidence, evidence.mask, bad, comparison.bad)
 
 
 def _histogram(between: str, ulps: NDArray[np.int64]) -> Bars:

@@ -15,7 +15,8 @@ PLAIN = re.compile(r"(?!.*www\.)(?:[a-z0-9 ,.;()'=+/-]|:(?= )|(?<=[a-z0-9])_(?=[
 def markdown(page: Page) -> str:
     summary, *others = page.sections
     subject = f": {_text(page.subject)}" if page.subject else ""
-    blocks = [f"## {MARKS[page.tone]} {_text(page.headline)}{subject}", _table(summary)]
+    commit = f" at {_text(page.commit)}" if page.commit else ""
+    blocks = [f"## {MARKS[page.tone]} {_text(page.headline)}{subject}{commit}", _table(summary)]
     for section in others:
         if section.rows:
             blocks += _section(section)

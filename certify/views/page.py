@@ -1,7 +1,7 @@
 """What a command has to say, before it has a format. All of its text is untrusted and unescaped."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
 
@@ -19,6 +19,9 @@ class Section:
     rows: Sequence[Row]
     columns: Row = ()
     detail: bool = False  # Folded away, where the format can do that.
+    leads: bool = False  # In HTML, it stands before the figures.
+    remarks: bool = False  # The last column has sentences, which a terminal may put underneath.
+    tones: Mapping[str, Tone] = field(default_factory=dict)  # Of cells, by their text.
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Bars:
 
 @dataclass(frozen=True)
 class Grid:
-    """Cells of sequences by positions, each with one of a few shades."""
+    """Cells of sequences by tokens, each with one of a few shades."""
 
     title: str
     caption: str
@@ -72,6 +75,7 @@ class Page:
     figures: Sequence[Bars | Grid] = ()  # For HTML.
     records: Iterable[Sequence[object]] = ()  # For CSV: a header, then rows.
     table: Iterable[Any] = ()  # In place of them, a large one as chunks of pandas.DataFrame.
+    commit: str = ""  # In the headline. It is no part of `subject`, which names JUnit's cases.
 
 
 def section(title: str, rows: Iterable[Row], columns: Row = (), *, detail: bool = False) -> Section:

@@ -8,7 +8,8 @@ from pathlib import Path
 from certify.report.schema import Report, ScenarioResult
 from certify.views import words
 from certify.views.bench import bench_sections, tax_rows
-from certify.views.divergence import divergence_rows, operator_place
+from certify.views.divergence import divergence_rows
+from certify.views.findings import count_rows, lead_rows
 from certify.views.page import Case, Page, Row, section
 from certify.views.precision import precision_flags, precision_rows
 from certify.views.scope import scope_rows, setting, setup_rows
@@ -24,17 +25,24 @@ UNCHECKED = "The signature has not been checked: `certify verify` does that."
 
 def verdict_page(report: Report, folder: Path) -> Page:
     """The summary alone."""
-    rows = [*_summary(report), *scope_rows(report.scope), ("folder", str(folder))]
-    summary = section("Summary", rows)
-    return Page(report.verdict, words.TONES[report.verdict], [summary], subject(report))
+    summary = section("Summary", [*_findings(report), *ran_rows(report), ("folder", str(folder))])
+    tone, commit = words.TONES[report.verdict], words.short_commit(report.provenance.source)
+    return Page(report.verdict, tone, [summary], subject(report), commit=commit)
 
 
 def run_page(report: Report, folder: Path) -> Page:
     page = verdict_page(report, folder)
+    first = page.sections  # A pass says in its summary what it left out.
+    if report.verdict == "FAILED" or report.divergence:
+        divergence = section("Divergence", divergence_rows(report.divergence, folder))
+        first = [
+            section("Summary", _findings(report)),
+            replace(divergence, leads=True),
+            section("What ran", [*ran_rows(report), ("folder", str(folder))]),
+        ]
     sections = [
-        *page.sections,
+        *first,
         section("Coverage", _scenarios(report)),
-        section("Divergence", divergence_rows(report.divergence, folder)),
         section("Checks", _checks(report)),
         section("Refits", _refits(report)),
         *bench_sections(report.bench),
@@ -52,26 +60,26 @@ def subject(report: Report) -> str:
     return setting(report.config, "model", "name") or "recorded logprobs"
 
 
-def _summary(report: Report) -> Iterator[Row]:
-    yield from setup_rows(report.config, report.scope)
-    device = report.scope.device or "unknown"
-    names = sorted({side.device_name for side in report.sides.values()} - {device, ""})
-    yield "device", f"{device} ({', '.join(names)})" if names else device
-    yield "tokens", words.counts(report.tokens)
+def _findings(report: Report) -> Iterator[Row]:
+    yield from lead_rows(report)
+    yield from count_rows(report)
     if report.tokens.compared:
         ulps, gap = words.number(report.metrics.max_ulp), words.number(report.metrics.max_abs_diff)
         yield "largest gap", f"{ulps} ULP, {gap} abs"
         yield "gen_kl_error", words.number(report.metrics.gen_kl_error)
+    yield from tax_rows(report.bench)
+    yield from precision_flags(report.precision)
+
+
+def ran_rows(report: Report) -> Iterator[Row]:
+    yield from setup_rows(report.config, report.scope)
+    device = report.scope.device or "unknown"
+    names = sorted({side.device_name for side in report.sides.values()} - {device, ""})
+    yield "device", f"{device} ({', '.join(names)})" if names else device
     if steps := max((refit.step for refit in report.refits), default=0):
         trained = all(refit.trained for refit in report.refits)
         yield "updates", f"{steps:,}, each with a refit" if trained else "a refit with no optimizer"
-    if report.divergence:
-        yield "diverges at", operator_place(report.divergence)
-        if report.divergence.trigger:
-            yield "trigger", report.divergence.trigger
-    yield from (("reason", reason) for reason in report.reasons)
-    yield from tax_rows(report.bench)
-    yield from precision_flags(report.precision)
+    yield from scope_rows(report.scope)
 
 
 def _scenarios(report: Report) -> Iterator[Row]:
@@ -167,7 +175,8 @@ def _provenance(report: Report) -> Iterator[Row]:
 
 def _cases(report: Report) -> Iterator[Case]:
     """The verdict has a case of its own: a run can fail with every scenario equal."""
-    verdict = "; ".join([report.verdict, *report.reasons])
+    found = map(": ".join, [*lead_rows(report), *count_rows(report)])
+    verdict = "; ".join([report.verdict, *found])
     if report.verdict == "INCONCLUSIVE":
         yield Case("verdict", "error", verdict)
     else:

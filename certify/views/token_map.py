@@ -1,4 +1,4 @@
-"""A map of tokens by sequence and position. However they are binned, one bad token shows."""
+"""A map of the compared tokens, by sequence. However they are binned, one bad token shows."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,65 +13,76 @@ from certify.views.page import Grid
 
 MAX_ROWS, MAX_COLUMNS = 80, 160
 ROW_LABELS, COLUMN_LABELS = 14, 8
-LEGEND = {"context": "not compared", "equal": "equal", "some": "some differ", "all": "all differ"}
+LEGEND = {
+    "equal": "equal",
+    "other": "only the logits, processing or another schedule differ",
+    "some": "some differ",
+    "all": "all differ",
+}
+Flags = NDArray[np.bool_]
 
 
 def token_map(
-    title: str, report: Report, evidence: Evidence, shown: NDArray[np.bool_], bad: NDArray[np.bool_]
+    title: str, report: Report, evidence: Evidence, shown: Flags, bad: Flags, suspect: Flags
 ) -> Grid:
-    """`shown` flags the tokens that were compared, and `bad` those that differ."""
-    lengths = np.diff(evidence.offsets)
-    longest = int(lengths.max())
-    tall, wide = -(-len(lengths) // MAX_ROWS), -(-longest // MAX_COLUMNS)
-    rows, columns = -(-len(lengths) // tall), -(-longest // wide)
+    """Of the tokens `shown`, `bad` flags those that differ, and `suspect` those that do in any way.
+
+    Every row fills the width, since a suite's responses run from two tokens to thousands.
+    """
+    sequences = np.flatnonzero(counts := evidence.count(shown))
+    lengths = counts[sequences]
+    tall = -(-len(lengths) // MAX_ROWS)
+    longest = np.maximum.reduceat(lengths, np.arange(0, len(lengths), tall))  # Of each row.
+    widths = np.minimum(longest, MAX_COLUMNS)
+    rows, columns = len(widths), int(widths.max())
     sequence = np.repeat(np.arange(len(lengths)), lengths)
-    position = np.arange(len(sequence)) - evidence.offsets[sequence]
-    cell = sequence // tall * columns + position // wide
-    tokens, compared, differing = (
+    index, row = np.arange(len(sequence)) - (lengths.cumsum() - lengths)[sequence], sequence // tall
+    cell = row * columns + index * widths[row] // longest[row]
+    compared, differing, suspected = (
         np.bincount(chosen, minlength=rows * columns).reshape(rows, columns)
-        for chosen in (cell, cell[shown], cell[bad])
+        for chosen in (cell, cell[bad[shown]], cell[suspect[shown]])
     )
     cells = {
-        "context": (tokens > 0) & (compared == 0),
-        "equal": (compared > 0) & (differing == 0),
+        "equal": (compared > 0) & (suspected == 0),
+        "other": (suspected > 0) & (differing == 0),
         "some": (differing > 0) & (differing < compared),
         "all": (differing > 0) & (differing == compared),
     }
-    size = f"{tall:,} × {wide:,} tokens" if tall * wide > 1 else "one token"
+    least, most = int(lengths.min()), int(lengths.max())
     caption = (
-        f"{bad.sum():,} of {shown.sum():,} tokens differ. {len(lengths):,} sequences run down the "
-        f"page, and positions across it. A cell is {size}."
+        f"{len(lengths):,} sequences run down the page{f', {tall:,} to a row' * (tall > 1)}. Their "
+        f"{f'{least:,} to ' * (least < most)}{most:,} compared tokens run across it."
     )
     return Grid(
         title,
-        caption,
+        caption + " Each row is stretched to the full width." * bool(longest.min() < most),
         rows,
         columns,
-        shades={name: "".join(_rectangles(flags)) for name, flags in cells.items()},
+        shades={name: "".join(_rectangles(it, columns / widths)) for name, it in cells.items()},
         legend={name: text for name, text in LEGEND.items() if cells[name].any()},
-        row_labels=dict(_row_labels(report, evidence, tall, rows)),
-        column_labels={c: f"{c * wide:,}" for c in range(0, columns, -(-columns // COLUMN_LABELS))},
+        row_labels=dict(_row_labels(report, evidence.scenario[sequences][::tall])),
+        column_labels={
+            c: f"{c / columns:.0%}" if longest.min() < most else f"{-(-c * most // columns):,}"
+            for c in range(0, columns, -(-columns // COLUMN_LABELS))
+        },
     )
 
 
-def _rectangles(flags: NDArray[np.bool_]) -> Iterator[str]:
-    for y, row in enumerate(flags.tolist()):
+def _rectangles(flags: Flags, scales: NDArray[np.float64]) -> Iterator[str]:
+    for y, (row, scale) in enumerate(zip(flags.tolist(), scales, strict=True)):
         x = 0
         for filled, run in groupby(row):
-            width = len(list(run))
+            start, x = x, x + len(list(run))
             if filled:
-                yield f"M{x} {y}h{width}v1h-{width}z"
-            x += width
+                yield f"M{start * scale:.4g} {y}H{x * scale:.4g}v1H{start * scale:.4g}z"
 
 
-def _row_labels(
-    report: Report, evidence: Evidence, tall: int, rows: int
-) -> Iterator[tuple[int, str]]:
+def _row_labels(report: Report, scenarios: NDArray[np.int64]) -> Iterator[tuple[int, str]]:
     """The row where each scenario starts, as far as there is room."""
     last, room = None, 0.0
-    for row, index in enumerate(evidence.scenario[::tall].tolist()):
+    for row, index in enumerate(scenarios.tolist()):
         if index != last and row >= room:
             scenario = report.scenarios[index]
             yield row, words.scenario_name(scenario.name, scenario.step)
-            room = row + rows / ROW_LABELS
+            room = row + len(scenarios) / ROW_LABELS
         last = index

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from certify.report.schema import Import
+from certify.report.schema import EXIT_CODES, Import
 from certify.signing.verification import Verification
 from certify.views import words
+from certify.views.findings import count_rows, lead_rows
 from certify.views.page import Case, Page, Row, section
 from certify.views.scope import scope_rows, setup_rows
 
@@ -14,7 +15,7 @@ def verification_page(result: Verification, folder: Path) -> Page:
     rows = [*_summary(result), ("folder", str(folder))]
     passed = result.verified
     skipped = result.scope.not_covered if result.scope else {}
-    said = "; ".join(map(": ".join, rows) if passed else result.problems)
+    said = "; ".join(map(": ".join, rows if passed else _objections(result)))
     cases = [Case("verify", "passed" if passed else "failure", said)]
     cases += [Case(name, "skipped", why) for name, why in skipped.items()]
     return Page(
@@ -24,14 +25,26 @@ def verification_page(result: Verification, folder: Path) -> Page:
         str(folder),
         cases,
         records=[("field", "value"), ("verified", words.value(passed)), *rows],
+        commit=words.short_commit(result.source),
     )
 
 
+def _objections(result: Verification) -> Iterator[Row]:
+    """A run that did not pass leads with what it found, in place of its reasons."""
+    report, problems = result.report, result.problems
+    if report and EXIT_CODES[report.verdict]:
+        yield from lead_rows(report)
+        yield from count_rows(report)
+        problems = [it.removesuffix(f": {'; '.join(report.reasons)}") for it in problems]
+    yield from (("problem", problem) for problem in problems)
+
+
 def _summary(result: Verification) -> Iterator[Row]:
-    yield from (("problem", problem) for problem in result.problems)
-    if result.tokens and result.scope:
+    yield from _objections(result)
+    if result.verdict and result.tokens and result.scope:
         trust = "self-signed, with this user's own key" if result.self_signed else "trusted"
-        yield "verdict", f"{result.verdict}, over {result.tokens.compared:,} tokens"
+        if not EXIT_CODES[result.verdict]:
+            yield "verdict", f"{result.verdict}, over {result.tokens.compared:,} tokens"
         yield from setup_rows(result.config or {}, result.scope)
         yield "device", result.scope.device or "unknown"
         yield from scope_rows(result.scope)

@@ -47,9 +47,13 @@ class Change(Record):
         return self.group == "inputs" and self.key in INPUT_DIGESTS | {"kind"}
 
     @property
+    def edits(self) -> bool:
+        return None not in (self.before, self.after)
+
+    @property
     def can_move_bits(self) -> bool:
-        if "built-in/" in self.key and None in (self.before, self.after):
-            return False  # A file comes or goes with an edit to another, or with the stack.
+        if self.group == "kernels" and "/" in self.key and not self.edits:
+            return False  # A file comes or goes with an edit to another, or with the config.
         return self.group in CAUSES and self.key.partition(".")[0] not in HARMLESS
 
 

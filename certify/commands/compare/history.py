@@ -6,6 +6,7 @@ from typing import Literal
 
 from certify.commands.compare import comparable
 from certify.commands.compare.changes import Change, StageTime, TaxChange, changes, taxes, timings
+from certify.commands.compare.files import changed_files
 from certify.commands.compare.movement import Moved, Movement
 from certify.report.divergence import Divergence
 from certify.report.record import Record
@@ -64,6 +65,7 @@ class Pairing(Record):
     dropped: list[str]  # Scenarios that only the earlier run has.
     tokens: Moved | None
     changes: list[Change]
+    files: list[str]  # The source files that changed, as far as that is known.
     speed: list[StageTime]
     tax: list[TaxChange]
 
@@ -163,6 +165,7 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
         obstacles = obstacles or list(comparable.not_retried(old, new))
     if obstacles and parity in NEED_A_BASELINE:
         parity = "not_comparable"
+    changed = changes(old, new)
     return Pairing(
         before=before,
         after=after,
@@ -175,7 +178,8 @@ def _pair(runs: Sequence[SignedRun], after: int, same_bits: bool) -> Pairing:
         versions=versions,
         dropped=comparable.dropped_scenarios(old, new),
         tokens=tokens,
-        changes=changes(old, new),
+        changes=changed,
+        files=changed_files(old, new, changed),
         speed=timings(old, new),
         tax=taxes(old, new),
     )

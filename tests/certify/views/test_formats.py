@@ -154,10 +154,27 @@ def test_figures_are_not_drawn_from_another_runs_evidence(tmp_path, capsys):
 def test_the_figures_put_a_mismatch_where_it_is():
     evidence = replace(sample_evidence(5), step=np.array([0, 0, 0, 7, 7, 7]))
     grid, histogram, kl = run_figures(sample_report(evidence), evidence)
-    assert (grid.shades["all"], grid.shades["some"]) == ("M5 5h1v1h-1z", "")
+    assert (grid.shades["all"], grid.shades["some"]) == ("M2 5H3v1H2z", "")
+    assert (grid.rows, grid.columns) == (6, 8)  # The prompts take no room.
     assert grid.row_labels == {0: "batched", 3: "alone"}
     assert [bar.hint for bar in histogram.bars if bar.height] == ["0 ULP: 47", "4 to 7 ULP: 1"]
     assert [(bar.label, bar.height) for bar in kl.bars] == [("0", 0), ("7", 1)]
+
+
+def test_a_logits_row_that_differs_alone_shows_in_a_shade_of_its_own():
+    evidence = nudged(sample_evidence(), 55 + 5, "training_digests")
+    grid, *_ = run_figures(sample_report(evidence), evidence)
+    assert (grid.shades["other"], list(grid.legend)) == ("M2 5H3v1H2z", ["equal", "other"])
+
+
+def test_a_short_response_fills_its_row_and_an_empty_one_has_none():
+    evidence = sample_evidence(5)
+    mask = evidence.mask.copy()
+    mask[:11] = mask[55 + 7 :] = False
+    evidence = replace(evidence, mask=mask)
+    grid, *_ = run_figures(sample_report(evidence), evidence)
+    assert (grid.rows, grid.shades["all"]) == (5, "M4 4H6v1H4z")
+    assert "4 to 8 compared tokens" in grid.caption and grid.column_labels[4] == "50%"
 
 
 def test_one_flipped_bit_in_a_million_tokens_shows_on_a_small_page():
@@ -166,7 +183,7 @@ def test_one_flipped_bit_in_a_million_tokens_shows_on_a_small_page():
     equal = Evidence(offsets=np.arange(1001) * 1000, **arrays | {"step": np.arange(1000)})
     evidence = nudged(equal, 654_321, "training_logprobs")
     figures = grid, _, kl = run_figures(sample_report(evidence), evidence)
-    assert grid.shades["some"] == f"M{321 // 7} {654 // 13}h1v1h-1z"
+    assert grid.shades["some"] == f"M51 {654 // 13}H52v1H51z"  # Token 321 of 1,000, in 160.
     assert [bar.hint[:9] for bar in kl.bars if bar.height] == ["step 654:"]
     assert len(html(Page("FAILED", "bad", [section("Summary", [])], figures=figures))) < 50_000
 

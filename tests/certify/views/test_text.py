@@ -6,6 +6,7 @@ from rich.console import Console
 
 from certify.report.evidence import Evidence
 from certify.report.schema import Refit, RoutingFlips, Scope
+from certify.views.page import Page, Section
 from certify.views.run import run_page, verdict_page
 from certify.views.text import print_page
 from tests.certify.samples import COMMIT, sample_config, sample_evidence, sample_report
@@ -35,7 +36,7 @@ def test_the_verdict_says_what_ran_and_what_did_not(terminal):
     text = printed(print_verdict, report, terminal)
     expected = ["FAILED", "tiny-dense", "transformers, invariant", "megatron, stock", "cpu"]
     expected += ["48 compared, 1 mismatched", "1,024 ULP, 0.000488 abs", "2.48e-09"]
-    expected += [*report.reasons, "gloo", "4 layers", "refit: none", "reports/one"]
+    expected += ["stack=invariant", "gloo", "4 layers", "refit: none", "reports/one"]
     assert [part for part in expected if part not in text] == []
     assert ("╭" in text) == terminal
 
@@ -44,6 +45,17 @@ def test_a_log_gets_lines_that_are_not_wrapped():
     error = "the worker died " * 30 + "here"
     report = sample_report(Evidence.from_pairs([]), error=error, sides={}, config={})
     assert f"  reason: {error}" in printed(print_report, report).splitlines()
+
+
+@pytest.mark.parametrize(("width", "lines"), [(120, 2), (50, 1)])
+def test_a_narrow_terminal_gets_a_tables_remarks_underneath(width, lines):
+    why = "this dtype is not supported here"
+    rows = [("1", "x" * 20, why), ("2", "y", ""), ("3", "z", why)]
+    table = Section("Cells", rows, ("cell", "layout", "why"), remarks=True)
+    console = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=width)
+    print_page(Page("FAILED", "bad", [table]), console)
+    text = console.file.getvalue()
+    assert text.count(why) == lines and ("cell 1, 3: " in text) == (lines == 1)
 
 
 def test_the_full_report_adds_the_findings():

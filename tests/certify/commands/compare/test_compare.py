@@ -9,11 +9,12 @@ from certify.comparison.accuracy import OPERATOR_CHECK
 from certify.core.schema import ROLES
 from certify.report import EVIDENCE_FILE
 from certify.report.evidence import PER_SEQUENCE, PER_TOKEN, RESULTS, Evidence
-from certify.report.schema import Provenance, Scope, Source
+from certify.report.schema import Import, Provenance, Scope, Source
 from certify.signing.keys import create_key
 from tests.certify.samples import (
     COMMIT,
     certify,
+    commit_all,
     nudged,
     public_ssh,
     sample_config,
@@ -204,6 +205,56 @@ def test_the_edited_kernel_is_not_crowded_out_by_new_files_or_another_devices(co
     stock = sides("b") | {"config": sample_config(training={"stack": "stock"})}
     _, text = compare(before, MOVED | stock, form="text")
     assert text.split("why: ")[1].startswith("config: training.stack changed")
+
+
+def changed(compare, before, after):
+    """The files that `compare` names, and its causes."""
+    lines = compare(before, MOVED | after, form="text")[1].splitlines()
+    return [it.strip() for it in lines if it.startswith(("  changed:", "  why: kernels"))]
+
+
+def imported(commit, **paths):
+    imports = [
+        Import(name=name, path=path, compared_with=commit, in_commit="same")
+        for name, path in paths.items()
+    ]
+    return {"provenance": Provenance(source=Source(commit=commit, dirty=False), imports=imports)}
+
+
+def test_the_file_of_a_kernel_is_named_as_the_repository_has_it(compare):
+    side = sample_report(sample_evidence()).sides["training"]
+
+    def run(sources):
+        own = side.model_copy(update={"kernel_sources": sources})
+        config = sample_config(training={"kernels": {"linear": "mine.gemm:linear"}})
+        sides = {"generation": side, "training": own}
+        return {"sides": sides, "config": config} | imported(COMMIT, mine="./src/mine")
+
+    files = {"linear": "a", "replaced/mine/gemm.py": "a", "replaced/mine/tile.cu": "a"}
+    assert changed(compare, run(files), run(files | {"replaced/mine/tile.cu": "b"})) == [
+        "changed: src/mine/tile.cu",
+        "why: kernels: training.replaced/mine/tile.cu changed from a to b",
+    ]
+    edited = files | {"linear": "b", "replaced/mine/gemm.py": "b"}
+    assert len(changed(compare, run(files), run(edited))) == 2
+    older = run({"linear": "a"})
+    assert changed(compare, older, run(edited))[0] == "changed: src/mine/gemm.py"
+    built_in = (run({"built-in/cpu/rope.c": it}) for it in "ab")
+    assert changed(compare, *built_in)[0] == "changed: harnesses/kernels/cpu/rope.c"
+
+
+def test_an_engines_file_is_named_if_the_repository_has_both_commits(
+    compare, tmp_path, monkeypatch
+):
+    repository, runs = tmp_path / "repository", []
+    for text in "ab":
+        for name in "engine/norm.py", "engine/notes.md", "tools/plot.py":
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            (repository / name).write_text(text)
+        runs.append(imported(commit_all(repository), engine="./engine"))
+    assert changed(compare, *runs) == []
+    monkeypatch.chdir(repository / "tools")
+    assert changed(compare, *runs) == ["changed: engine/norm.py"]
 
 
 def test_a_key_that_an_older_report_lacks_is_no_change(compare):
