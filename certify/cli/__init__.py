@@ -24,6 +24,7 @@ from certify.cli.output import Output, Saved, outlive_the_terminal
 from certify.cli.run import run
 from certify.cli.show import show
 from certify.cli.sign import sign
+from certify.cli.sweep import sweep
 from certify.cli.verify import verify
 from certify.core.errors import Inconclusive, UsageError
 from certify.core.wording import printable
@@ -34,7 +35,8 @@ ParseError: Any = typer.BadParameter.__base__
 NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in run, check, explain, verify, compare, diff, show, kernels, bench, keygen, sign:
+COMMANDS = run, sweep, check, explain, verify, compare, diff, show, kernels, bench, keygen, sign
+for command in COMMANDS:
     app.command()(command)
 
 
