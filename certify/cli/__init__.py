@@ -20,6 +20,7 @@ from certify.cli.diff import diff
 from certify.cli.explain import explain
 from certify.cli.kernels import kernels
 from certify.cli.keygen import keygen
+from certify.cli.launch import LaunchCommand
 from certify.cli.output import Output, Saved, outlive_the_terminal
 from certify.cli.run import run
 from certify.cli.show import show
@@ -37,7 +38,7 @@ NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBI
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 COMMANDS = run, sweep, check, explain, verify, compare, diff, show, kernels, bench, keygen, sign
 for command in COMMANDS:
-    app.command()(command)
+    app.command(cls=LaunchCommand if command in (run, check) else None)(command)
 
 
 @app.callback(invoke_without_command=True)

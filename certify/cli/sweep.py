@@ -5,8 +5,8 @@ import typer
 
 from certify.cli import common
 from certify.cli.common import Format, FormatOption, JsonOption, KeyOption
+from certify.cli.launch import split_arguments
 from certify.cli.output import Saved
-from certify.cli.run import split_arguments
 
 
 def sweep(
