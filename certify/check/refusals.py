@@ -49,7 +49,8 @@ class Refusals:
             check()
         except UsageError as error:
             kind: Kind = "caution" if where else "unsupported"
-            self._add(kind, self._named(str(error), name), f"{where}{error}")
+            fix = self.resolved.origins(str(error)).strip()
+            self._add(kind, self._named(str(error), name), f"{where}{error}", fix)
 
     def _named(self, message: str, name: str) -> Setting:
         """The first setting that the message names, or else the one of that name."""

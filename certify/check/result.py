@@ -18,7 +18,7 @@ KINDS: dict[Kind, str] = {  # Their names in the document.
     "unsupported": "unsupported",
     "caution": "cautions",
 }
-SHARED = ("model.name", "placement", "router_replay", "sampling.")
+SHARED = ("model.name", "placement", "lora.", "router_replay", "sampling.")
 
 
 class Check:
@@ -27,7 +27,7 @@ class Check:
         _require_content(resolved)
         refusals = Refusals(resolved)
         self.model_seen = refusals.model_seen
-        findings = [*resolved.findings, *apply_rules(resolved), *refusals.findings]
+        findings = [*apply_rules(resolved), *resolved.findings, *refusals.findings]
         self.findings = {kind: [it for it in findings if it.kind == kind] for kind in KINDS}
         self.passed = all(finding.kind == "caution" for finding in findings)
         self.sides = {role: _side(resolved, role) for role in ROLES}

@@ -44,7 +44,7 @@ def _stacks(resolved: Resolved) -> Iterator[Finding]:
     if generation.stack == training.stack == "invariant":
         yield from _replaced_kernels(resolved)
         return
-    fix = f"To match them, {OUR_KERNELS}."
+    fix = resolved.our_kernels()
     # A framework may have no switch for an engine's own invariant mode.
     if _native_on_both(resolved.config) and not resolved.is_recipe:
         fix = f"Set stack=native on both sides, or {OUR_KERNELS}."
@@ -60,6 +60,9 @@ def _stacks(resolved: Resolved) -> Iterator[Finding]:
     elif generation.stack != training.stack and not stock:
         problem = f"The {generation.stack} and {training.stack} stacks are different kernels."
         yield Finding("reason", resolved.get("generation.stack"), problem, fix, ACROSS_STACKS)
+    if training.stack != "invariant" and (size := resolved.get("training.layout.cp")).value != 1:
+        problem = "The engine's own context parallelism splits attention's sums in training alone."
+        yield must_set("reason", size, problem, 1, ARITHMETIC)
 
 
 def _replaced_kernels(resolved: Resolved) -> Iterator[Finding]:

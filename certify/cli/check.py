@@ -1,25 +1,23 @@
-from typing import Annotated
-
 import typer
 
 from certify.cli.common import JsonOption, print_json, print_text
+from certify.cli.launch import FrameworkOption, LaunchArguments, resolve_launch
+from certify.core.errors import UsageError
 
 
 def check(
-    config: Annotated[
-        str, typer.Argument(metavar="CONFIG", help="A NeMo RL recipe, or a certify config.")
-    ],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)
-    ] = None,
+    context: typer.Context,
+    arguments: LaunchArguments = None,
+    framework: FrameworkOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show each side's effective settings, and why they cannot be bitwise. Loads no model."""
     from certify.check.result import Check
-    from certify.loading import resolve
     from certify.views.check import check_page
 
-    result = Check(resolve(config, overrides or ()))
+    if not (arguments or context.meta.get("theirs")):
+        raise UsageError("There is nothing to check. Name a config, or a framework's settings.")
+    result = Check(resolve_launch(context, arguments, framework))
     if as_json:
         print_json(result.document())
     else:

@@ -12,10 +12,17 @@ def diff(
         list[Path],
         typer.Argument(
             metavar="FILE [FILE ...]",
-            help="Dumps of NeMo RL or slime, evidence files, or folders of them.",
+            help="Dumps of NeMo RL, slime or Miles, evidence files, folders of them, or tables.",
             show_default=False,
         ),
     ],
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="generation=NAME,training=NAME[,mask=NAME]",
+            help="Read these columns of any JSON Lines or Parquet table.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write a signed report to this folder.")
     ] = None,
@@ -25,10 +32,12 @@ def diff(
     """Compare the bits of the logprobs that a training run recorded."""
     from certify.commands.diff.files import read_dumps
     from certify.commands.diff.verdict import diff_batches
+    from certify.dumps.table import parse_columns
     from certify.report.schema import EXIT_CODES
     from certify.views.diff import diff_page
 
-    result = diff_batches(read_dumps(files), out, key)
+    names = parse_columns(",".join(columns)) if columns else None
+    result = diff_batches(read_dumps(files, names), out, key, names)
     if as_json:
         print_json(result.model_dump(mode="json"))
     else:

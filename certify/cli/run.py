@@ -1,10 +1,11 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from certify.cli.common import JsonOption, KeyOption, console, print_error, print_json, print_text
+from certify.cli.launch import FrameworkOption, LaunchArguments, resolve_launch
+from certify.cli.launch import split_arguments as split_arguments
 from certify.cli.output import Saved
 from certify.core.errors import UsageError
 
@@ -12,21 +13,16 @@ ConfigArguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [key=value ...]",
-        help="A config, a NeMo RL recipe or the name of a built-in config, then overrides.",
+        help="A config, a framework's recipe or the name of a built-in config, then overrides.",
         show_default=False,
     ),
 ]
 
 
-def split_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]:
-    """Tell the config from the overrides. A file's name may hold "=" too."""
-    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):
-        return arguments[0], arguments[1:]
-    return None, arguments or []
-
-
 def run(
-    arguments: ConfigArguments = None,
+    context: typer.Context,
+    arguments: LaunchArguments = None,
+    framework: FrameworkOption = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run's folder. Without it: a new one in reports/."),
@@ -36,12 +32,12 @@ def run(
 ) -> None:
     """Generate, score, compare the bits and sign a report."""
     from certify.commands.run.signed import run_config
-    from certify.loading import resolve, runnable
+    from certify.loading import runnable
     from certify.report.schema import EXIT_CODES
     from certify.signing.saving import Unsaved
     from certify.views.run import verdict_page
 
-    resolved = runnable(resolve(*split_arguments(arguments)))
+    resolved = runnable(resolve_launch(context, arguments, framework))
     try:
         report, folder = run_config(resolved.config, out, key, console(stderr=True), resolved.notes)
     except UsageError as error:

@@ -20,10 +20,11 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "div": operator.truediv,
     "max": max,
 }
-RESOLVERS = (*ARITHMETIC, "oc.env")
+RESOLVERS = (*ARITHMETIC, "oc.env", "oc.select")
 MAX_DEPTH = 32
 MAX_TEXT = 10_000  # With every reference expanded.
-REFERENCE = re.compile(r"\$\{\s*(\.*)([^\s${}:\[]*)\s*(:?)")
+REFERENCE = re.compile(r"\$\{\s*(\.*)([^\s${}:\[,'\"]*)\s*(:?)")
+SELECT = re.compile(r"oc\.select\s*:\s*['\"]?")  # Its first argument is a reference.
 
 
 class Unresolved(ValueError):
@@ -65,7 +66,7 @@ def _gather(tree: Tree, key: Key, needed: Tree, chain: tuple[Key, ...], room: in
         parent[leaf[-1]] = value
         if (room := room - len(str(value)) - 1) < 0:
             raise Unresolved(f"it expands past the limit of {MAX_TEXT:,} characters")
-        for dots, path, colon in REFERENCE.findall(str(value)):
+        for dots, path, colon in REFERENCE.findall(SELECT.sub("", str(value))):
             if colon and path not in RESOLVERS:
                 raise Unresolved(f"{path} is not one of the resolvers {', '.join(RESOLVERS)}")
             if not colon:

@@ -6,6 +6,7 @@ from typing import Any
 from certify.config.yamltree import MAX_DEPTH, Places, read_yaml, scalar
 from certify.core.errors import UsageError
 from certify.core.maps import Key, nested
+from certify.core.schema import Config, Grpo
 from certify.core.textfile import MIB, read_text
 from certify.core.wording import shown
 
@@ -24,11 +25,19 @@ def override_key(override: str) -> Key:
     return tuple(override.partition("=")[0].strip().lstrip("+~").split("."))
 
 
-def read_override(override: str) -> tuple[Tree, Places]:
-    place = f"Override {shown(override)}"
+def is_ours(key: Key) -> bool:
+    """Whether it is a config's key, among those of a framework."""
+    if key[0] == "grpo":  # NeMo RL has this section too, with no key in common.
+        return len(key) > 1 and key[1] in Grpo.model_fields
+    return key[0] in Config.model_fields
+
+
+def read_override(override: str, where: str | None = None) -> tuple[Tree, Places]:
+    place = where or f"Override {shown(override)}"
     key, (_, equals, text) = override_key(override), override.partition("=")
     if not equals or not all(key) or len(key) > MAX_DEPTH or override.lstrip().startswith("~"):
-        raise UsageError(f"{place} is not key=value. Write it like sampling.temperature=0.7.")
+        found = f"{where}, {shown(override)}," if where else place
+        raise UsageError(f"{found} is not key=value. Write it like sampling.temperature=0.7.")
     text, places = text.strip(), Places()
     # Only brackets and quotes ask for YAML, so that a path may hold `: ` or ` #`.
     if text.startswith(("{", "[", '"', "'")):

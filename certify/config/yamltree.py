@@ -59,11 +59,11 @@ def read_yaml(
             return node.value if node.style or verbatim(key) else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [value(item, (*key, str(i)), merging) for i, item in enumerate(node.value)]
-        own, inherited, lines = {}, dict[str, Any](), dict[str, int]()
+        own, inherited, lines = dict[str, Any](), dict[str, Any](), dict[str, int]()
         for label, item in node.value:
             if not isinstance(name := label.value, str):
                 raise refusal(label, "a key is a list or a map. Write `name: value`.")
-            if name in lines:
+            if name in lines and not (name in own and own[name] == value(item, key, merging)):
                 where = f"{shown('.'.join((*key, name)))}, first set on line {lines[name]}"
                 raise refusal(label, f"duplicate key {where}. Keep one of the two.")
             lines[name] = label.start_mark.line + 1

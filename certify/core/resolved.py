@@ -16,9 +16,8 @@ Kind = Literal[
 ]
 DEFAULT = "default"
 ARITHMETIC = "follows from the number formats"  # As a rule's source.
-OUR_KERNELS = (
-    "use certify's kernels on both sides: generation.stack=invariant training.stack=invariant"
-)
+OUR_STACKS = "generation.stack=invariant training.stack=invariant"
+OUR_KERNELS = f"use certify's kernels on both sides: {OUR_STACKS}"
 PREFERRED = [("router", "fp32"), ("layout.tp", 1)]  # By the recipes that reach zero.
 
 
@@ -47,7 +46,7 @@ class Resolved:
     """A framework's subclass has its own spelling of keys, and its own rules."""
 
     config: Config
-    # By dotted config key. A recipe adds some that a config lacks, such as `training.layout.cp`.
+    # By dotted config key. A recipe adds some that a config lacks, such as `generation.dtype`.
     settings: dict[str, Setting]
     files: list[str] = field(default_factory=list)  # The named one first.
     is_recipe: bool = False
@@ -60,6 +59,10 @@ class Resolved:
     def key(self, name: str) -> str:
         """How to set what is not set yet."""
         return name
+
+    def our_kernels(self) -> str:
+        """How to switch certify's kernels on, as a sentence."""
+        return f"To match them, {OUR_KERNELS}."
 
     def as_written(self, setting: Setting) -> Setting:
         """An FP8 setting holds its format, where its key may be only a switch."""

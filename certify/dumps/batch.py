@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from certify.comparison.bits import bits
 from certify.core.errors import UsageError
-from certify.dumps.remarks import Remark
+from certify.dumps.remarks import Remark, masked_out
 from certify.report.evidence import Evidence
 
 BATCH_TOKENS = 2**18  # A reader ends a batch once it has this many.
@@ -54,6 +54,22 @@ def from_samples(source: str, step: int, first: int, samples: Sequence[Sample]) 
     places = range(first, first + len(samples))
     flat = Sample(*map(np.concatenate, zip(*(vars(it).values() for it in samples), strict=True)))
     return from_flat(source, step, "sample", places, [len(it.mask) for it in samples], flat)
+
+
+def in_batches(source: str, step: int, samples: Iterable[Sample]) -> Iterator[Batch]:
+    """With a count of the samples that are masked out whole."""
+    first, rest = 0, iter(samples)
+    while True:
+        pending, tokens = [], 0
+        while tokens < BATCH_TOKENS and (sample := next(rest, None)):
+            pending.append(sample)
+            tokens += len(sample.mask) + 1
+        if not pending:
+            return
+        batch = from_samples(source, step, first, pending)
+        batch.remarks.update(masked_out(batch.evidence))
+        yield batch
+        first += len(pending)
 
 
 def from_flat(

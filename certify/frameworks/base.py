@@ -2,25 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
 
 from certify.config.tree import Places, Tree
 from certify.core.resolved import Resolved
 from certify.dumps.batch import Batch
+from certify.dumps.slices import Slice
 
 
-class Framework(ABC):
-    """Its dumps and, if it overrides `translate`, its recipes."""
+@dataclass(frozen=True)
+class Launch:
+    """A job's settings, as the user gives them."""
 
-    pattern: str  # Of its dumps' names.
+    path: Path | None
+    tree: Tree  # Of that file.
+    places: Places
+    arguments: Sequence[str]  # Those of its launch script, which are part of the recipe.
+    overrides: Sequence[str]  # Departures from it.
+
+
+class Dumps(ABC):
+    pattern: str  # Of their names.
     marker: bytes = b""  # With this near its start, a file that is not read is at least named.
-
-    def translate(
-        self, path: Path, tree: Tree, places: Places, overrides: Sequence[str]
-    ) -> Resolved | None:
-        """None unless the file is one of its recipes."""
-        return None
 
     @abstractmethod
     def opens(self, start: bytes) -> bool:
@@ -35,4 +40,15 @@ class Framework(ABC):
         """The entries that should be dumps too: reading them says what is wrong."""
 
     @abstractmethod
-    def read(self, file: BufferedReader, path: Path, step: int) -> Iterator[Batch]: ...
+    def read(self, file: BufferedReader, path: Path, step: int) -> Iterator[Batch | Slice]: ...
+
+
+class Framework(ABC):
+    dumps: Dumps | None = None
+
+    def recognises(self, tree: Tree) -> bool:
+        """Whether a file is plainly one of its recipes."""
+        return False
+
+    @abstractmethod
+    def translate(self, launch: Launch) -> Resolved: ...

@@ -10,10 +10,10 @@ from certify.core.errors import UsageError
 from certify.core.textfile import MIB, opened
 from certify.dumps.batch import named_step
 from certify.dumps.compressed import unpacked
-from certify.frameworks import FRAMEWORKS, reader
+from certify.frameworks import dump_formats, reader
 from certify.report import EVIDENCE_FILE, REPORT_FILE
 
-IN_A_FOLDER = (EVIDENCE_FILE, *(it.pattern for it in FRAMEWORKS.values()))
+IN_A_FOLDER = (EVIDENCE_FILE, *(it.pattern for it in dump_formats()))
 MAY_BE_A_DUMP = re.compile(
     r"train_data|evidence.*\.safetensors"
     r"|\.(jsonl|ndjson|pth?|pkl|npz|parquet|arrow|zip|tar|tgz|gz|bz2|xz|zstd?|lz4|7z)\b",
@@ -50,8 +50,8 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def _dumps(entries: list[Path], folder: Path) -> set[Path]:
     """Those that are dumps, and those that should be: reading them says what is wrong."""
     found = {path for path in entries if _is_dump(path, folder)}
-    for framework in FRAMEWORKS.values():
-        found |= framework.by_name(entries, found, folder)
+    for kind in dump_formats():
+        found |= kind.by_name(entries, found, folder)
     return found
 
 
@@ -71,7 +71,7 @@ def _may_be_a_dump(path: Path) -> bool:
             start = unpacked(file).read(MIB)
     except UsageError:
         return True
-    return any(it.marker and it.marker in start for it in FRAMEWORKS.values())
+    return any(it.marker and it.marker in start for it in dump_formats())
 
 
 def _has_logprobs(path: Path) -> bool:

@@ -36,7 +36,10 @@ NOT_COVERED = {
 
 
 def diff_batches(
-    batches: Iterable[Batch | Unread], out: Path | None, key_file: Path | None
+    batches: Iterable[Batch | Unread],
+    out: Path | None,
+    key_file: Path | None,
+    columns: dict[str, str] | None = None,
 ) -> Diff:
     tally = Tally()
     if out is None:
@@ -57,7 +60,8 @@ def diff_batches(
             [_scenario(step) for step in diff.steps],
             kind="dump",
             scope=diff.scope,
-            config={"sources": list(tally.total.sources)},
+            config={"sources": list(tally.total.sources)}
+            | ({"columns": columns} if columns else {}),
             provenance=_provenance(),
         )
         signed = {name: getattr(report, name) for name in ("verdict", "tokens", "metrics")}

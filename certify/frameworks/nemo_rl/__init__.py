@@ -1,31 +1,22 @@
 """NeMo RL: how its recipes and its dumps are recognised."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 
-from certify.config.tree import Places, Tree
+from certify.config.tree import Tree
 from certify.core.resolved import Resolved
 from certify.core.textfile import stream_lines
 from certify.dumps.batch import Batch, named_step
 from certify.dumps.compressed import unpacked
-from certify.frameworks.base import Framework
-from certify.frameworks.nemo_rl.dumps import GENERATION, MAX_LINE, TRAINING, read_nemo
-from certify.frameworks.nemo_rl.inheritance import Family
+from certify.dumps.lines import MAX_LINE
+from certify.frameworks.base import Dumps, Framework, Launch
+from certify.frameworks.nemo_rl.dumps import GENERATION, TRAINING, read_nemo
 
 
-class NemoRL(Framework):
+class NemoDumps(Dumps):
     pattern, marker = "train_data_step*.jsonl", TRAINING.encode()
-
-    def translate(
-        self, path: Path, tree: Tree, places: Places, overrides: Sequence[str]
-    ) -> Resolved | None:
-        if not {"policy", "defaults"} & tree.keys():
-            return None
-        from certify.frameworks.nemo_rl.translate import translate
-
-        return translate(Family(path, tree, places), overrides)
 
     def opens(self, start: bytes) -> bool:
         return not start.startswith(b"PK")
@@ -44,3 +35,15 @@ class NemoRL(Framework):
 
     def read(self, file: BufferedReader, path: Path, step: int) -> Iterator[Batch]:
         return read_nemo(file, str(path), step)
+
+
+class NemoRL(Framework):
+    dumps = NemoDumps()
+
+    def recognises(self, tree: Tree) -> bool:
+        return "policy" in tree or "defaults" in tree
+
+    def translate(self, launch: Launch) -> Resolved:
+        from certify.frameworks.nemo_rl.translate import translate
+
+        return translate(launch)

@@ -2,7 +2,7 @@
 
 from certify.core.maps import find
 from certify.core.resolved import DEFAULT, Setting
-from certify.frameworks.nemo_rl.recipe import Recipe
+from certify.frameworks.common.recipe import Recipe
 
 LOOKAHEAD, STALENESS = "max_lookahead_versions", "max_staleness_versions"
 # Each sampler's bounds on the lag, in weight versions. The first is 1 by default.

@@ -1,7 +1,6 @@
 """NeMo RL's train_data_step{N}.jsonl: one sample a line."""
 
 import math
-import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -9,16 +8,15 @@ from io import BufferedReader
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
 
 from certify.core.errors import UsageError
-from certify.core.textfile import MIB, stream_lines
+from certify.core.textfile import stream_lines
 from certify.core.wording import shown
 from certify.dumps.batch import BATCH_TOKENS, UNKNOWN_TOKEN, Batch, Sample, from_flat
 from certify.dumps.contexts import CONTEXTS, first_difference
+from certify.dumps.lines import MAX_LINE, json_object
 from certify.dumps.remarks import Remark, masked_out
 
-MAX_LINE = 128 * MIB  # Room for a sequence of a million tokens.
 MASK, GENERATION, TRAINING = "token_loss_mask", "generation_logprobs", "prev_logprobs"
 # In the order of `Sample`: each key's type code, and what fills it where it is absent.
 COLUMNS = {
@@ -33,7 +31,7 @@ def read_nemo(file: BufferedReader, source: str, step: int) -> Iterator[Batch]:
     pending = _Pending()
     for number, line in stream_lines(file, MAX_LINE):
         try:
-            pending.add(number, _parse(line))
+            pending.add(number, json_object(line))
         except UsageError as error:
             raise UsageError(f"{source}, line {number}: {error}") from None
         if len(pending.columns[MASK]) + len(pending.lines) >= BATCH_TOKENS:
@@ -108,29 +106,12 @@ def _as_meant(key: str, value: Any) -> Any:
     return math.nan if value is None else value
 
 
-def _parse(line: str) -> dict[str, Any]:
-    try:
-        # A sample's text, which is never used, may hold half of a surrogate pair. Escapes of
-        # surrogates become those of private characters, which the parser takes.
-        record = from_json(re.sub(r"\\u[dD]", r"\\ue", line), cache_strings=False)
-    except ValueError as error:
-        if line in ("[", "{"):
-            raise UsageError("the JSON is indented. Write one sample a line.") from None
-        raise UsageError(
-            f"invalid JSON: {str(error).replace('line 1 ', '')}. A NeMo RL dump has one whole "
-            "object a line. If the run is still writing this file, leave it out."
-        ) from None
-    if not isinstance(record, dict):
-        raise UsageError(f"found {type(record).__name__}, not an object. Write one sample a line.")
-    return record
-
-
 def _rows(record: dict[str, Any]) -> dict[str, list[Any]]:
     rows = {key: record[key] for key in COLUMNS if record.get(key) is not None}
     if MASK not in rows:
         raise UsageError(
             f"there is no {MASK}, only {shown(list(record))}. "
-            "Name the train_data_step*.jsonl files of a GRPO run."
+            "Name the train_data_step*.jsonl files of a GRPO run, or pass --columns."
         )
     for key, row in rows.items():
         if not isinstance(row, list):

@@ -4,47 +4,24 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from certify.core.resolved import Setting
+from certify.core.resolved import ARITHMETIC, Setting
 from certify.core.schema import Role
 from certify.core.wording import shown
-from certify.frameworks.nemo_rl import sources
-from certify.frameworks.nemo_rl.draft import BATCHED, SIZED, Draft, is_off
-from certify.frameworks.nemo_rl.recipe import KeyReader
-
-LAYOUT = {
-    "tensor_model_parallel_size": "tp",
-    "pipeline_model_parallel_size": "pp",
-    "expert_model_parallel_size": "ep",
-    "expert_tensor_parallel_size": "etp",
-}
-# These choose among Megatron's kernels.
-KERNELS = (
-    "apply_rope_fusion",
-    "attention_backend",
-    "batch_invariant_backend",
-    "batch_invariant_collective",
-    "batch_invariant_peer_tp_size",
-    "bias_activation_fusion",
-    "flash_attention_version",
-    "inference_grouped_gemm_backend",
-    "inference_moe_token_dispatcher_type",
-    "moe_enable_deepep",
-    "moe_ep_invariant_combine",
-    "moe_flex_dispatcher_backend",
-    "moe_grouped_gemm",
-    "moe_pad_experts_for_cuda_graph_inference",
-    "moe_permute_fusion",
-    "moe_router_fusion",
-    "moe_router_load_balancing_type",
-    "moe_shared_expert_overlap",
-    "moe_token_dispatcher_type",
-    "transformer_impl",
-    "use_fused_weighted_squared_relu",
-    "use_mamba_mem_eff_path",
+from certify.frameworks.common.draft import BATCHED, SIZED, Draft, is_off
+from certify.frameworks.common.recipe import KeyReader
+from certify.frameworks.common.training import (
+    MEGATRON_INERT,
+    MEGATRON_KERNELS,
+    MEGATRON_LAYOUT,
+    megatron_adapters,
+    megatron_layout,
 )
+from certify.frameworks.nemo_rl import sources
+
+BIAS = "moe_router_enable_expert_bias"
 MODEL = (
+    BIAS,
     "fp32_residual_connection",
-    "moe_router_enable_expert_bias",
     "moe_router_group_topk",
     "moe_router_num_groups",
     "num_layers_in_first_pipeline_stage",
@@ -52,29 +29,25 @@ MODEL = (
 )
 # Memory, logging, and whatever acts only in the backward pass or the update.
 INERT = (
+    *MEGATRON_INERT,
     "activation_checkpointing",
     "checkpoint",
+    "clear_memory_caches_before_refit",
     "converter_type",
     "cuda_graph_modules",
     "cuda_graph_warmup_steps",
     "distributed_data_parallel_config",
     "empty_unused_memory_level",
     "enabled",
-    "fine_grained_activation_offloading",
     "force_reconvert_from_hf",
-    "freeze_moe_router",
+    "freeze_*",
     "fused_linear_logprobs_chunk_size",
-    "gradient_accumulation_fusion",
-    "moe_aux_loss_coeff",
-    "moe_per_layer_logging",
-    "moe_router_bias_update_rate",
-    "mtp_*",
-    "offload_modules",
     "optimizer",
-    "recompute_*",
+    "radio_*",
     "scheduler",
     "train_iters",
     "use_gloo_process_groups",
+    "vision_*",
 )
 # The inference engine's own keys apply even where the model is shared.
 ENGINE = (
@@ -121,7 +94,7 @@ NATIVE_DEFAULTS = {
     "transformer_impl": "transformer_engine",
     "use_fused_weighted_squared_relu": False,
 }
-# The keys that `_model` reads, beside LAYOUT, KERNELS and MODEL.
+# The keys that `_model` reads, beside MEGATRON_LAYOUT, MEGATRON_KERNELS and MODEL.
 MODEL_SIDE = (
     "batch_invariant_mode",
     "env_vars",
@@ -145,13 +118,14 @@ def megatron_training(draft: Draft, section: KeyReader) -> None:
         draft.add("caution", zero, problem, fix, sources.ZERO_KL)
         draft.notes.append("zero_train_gen_mismatch acts as in pull request 3208; main ignores it")
     _model(draft, "training", section)
-    if (context := section.take("context_parallel_size", 1)).value != 1:
-        draft.unsupported(context, "context parallelism", 1)
-    draft.settings["training.layout.cp"] = context
     fused = section.flag("use_fused_linear_logprobs")
     draft.settings["training.fused_linear_logprobs"] = fused
     draft.require_off(fused, "NeMo RL's fused logprobs")
-    draft.require_off(draft.switch(section.inner("peft")), "LoRA")
+    if (peft := draft.switch(section.inner("peft"))).value:
+        megatron_adapters(draft, peft)
+        if draft.final("training.stack") == "native":
+            problem = "Training adds the adapters' output, and generation has merged weights."
+            draft.add("reason", peft, problem, draft.recipe.fix(peft.key, False), ARITHMETIC)
     draft.require_off(section.take("fp32_lm_head"), "an output layer in float32")
     draft.stand_in(BATCHED, section.given(["defer_fp32_logits"]))
     if (graphs := section.take("cuda_graph_impl", "none")).value != "none":
@@ -173,15 +147,15 @@ def megatron_generation(
     shared = colocated.value and training.take("context_parallel_size", 1).value == 1
     shared = shared and all(
         merged.take(name).value == training.take(name).value
-        for name in (*LAYOUT, "transformer_impl")
+        for name in (*MEGATRON_LAYOUT, "transformer_impl")
     )
     draft.settings["generation.shares_model"] = replace(colocated, value=bool(shared))
     host = training if colocated.value else None
     _model(draft, "generation", training if shared else merged, host)
-    for name in sorted(own.keys.keys() & {*KERNELS, *MODEL, *MODEL_SIDE}):
+    for name in sorted(own.keys.keys() & {*MEGATRON_KERNELS, *MODEL, *MODEL_SIDE}):
         hosted = shared or (colocated.value and name == "env_vars")
         _own_key(draft, name, own, training, hosted)
-    own.skip([*LAYOUT, *INERT])
+    own.skip([*MEGATRON_LAYOUT, *INERT])
     _engine(draft, own)
     draft.finish(own)
 
@@ -216,18 +190,23 @@ def _model(draft: Draft, role: Role, section: KeyReader, host: KeyReader | None 
     """`host` owns the processes, where that is not `section`."""
     invariant = section.flag("batch_invariant_mode")
     draft.put(f"{role}.stack", replace(invariant, value="native" if invariant.value else "stock"))
-    for name, short in LAYOUT.items():
-        draft.put(f"{role}.layout.{short}", section.take(name, 1))
-    # Megatron's sequence parallelism splits over TP ranks, and with one of them does nothing.
-    sequence, split = section.flag("sequence_parallel"), draft.final(f"{role}.layout.tp") != 1
-    draft.put(f"{role}.layout.sequence_parallel", replace(sequence, value=sequence.value and split))
-    kernels = section.given(KERNELS)
+    megatron_layout(draft, role, section, section.flag("sequence_parallel"), etp=1)
+    kernels = section.given(MEGATRON_KERNELS)
     if draft.final(f"{role}.stack") == "native":
         silent = {name: it for name, it in NATIVE_DEFAULTS.items() if name not in kernels}
         kernels |= {name: section.take(name, it) for name, it in silent.items()}
     draft.options(role, kernels, kernels=True)
     overrides = section.inner("model_overrides")
-    draft.options(role, section.given(MODEL) | overrides.given(overrides.keys))
+    model = section.given(MODEL)
+    if (
+        (bias := model.get(BIAS))
+        and bias.value is True
+        and draft.final(f"{role}.stack") == "invariant"
+    ):
+        draft.stand_in(
+            "the router of the model's config.json stands in for", {BIAS: model.pop(BIAS)}
+        )
+    draft.options(role, model | overrides.given(overrides.keys))
     draft.environment(role, (host or section).inner("env_vars"))
     _precision(draft, role, section)
 

@@ -4,19 +4,27 @@ from dataclasses import replace
 
 from certify.core.errors import UsageError
 from certify.core.resolved import Setting
-from certify.core.schema import ROLES, Sampling
+from certify.core.schema import ROLES
 from certify.core.wording import suggestion
-from certify.frameworks.nemo_rl.draft import BATCHED, SIZED, Draft
+from certify.frameworks.common.draft import BATCHED, SIZED, Draft
+from certify.frameworks.common.generation import APART, sampling
+from certify.frameworks.common.recipe import KeyReader, Recipe
+from certify.frameworks.common.training import TEXT, model_changes
+from certify.frameworks.nemo_rl import sources
+from certify.frameworks.nemo_rl.dtensor import dtensor_training
 from certify.frameworks.nemo_rl.megatron import megatron_generation, megatron_training
-from certify.frameworks.nemo_rl.recipe import KeyReader, Recipe
 from certify.frameworks.nemo_rl.vllm import vllm_generation
 
 BATCHING = ("logprob_batch_size", "logprob_chunk_size", "make_sequence_length_divisible_by")
 INERT = (
     "generation_batch_size",
+    "is_vlm",
     "max_grad_norm",
     "offload_optimizer_for_logprob",
     "optimizer",
+    "quant_batch_size",
+    "quant_calib_*",
+    "quant_sequence_length",
     "refit_*",
     "scheduler",
     "train_*_batch_size",
@@ -29,16 +37,6 @@ GENERATION_INERT = (
     "refit_*",
     "stop_*",
     "val_*",
-)
-DTENSOR_LAYOUT = {"tensor_parallel_size": "tp", "expert_parallel_size": "ep"}
-DTENSOR_INERT = (
-    "_v2",
-    "activation_checkpointing",
-    "checkpoint",
-    "clear_cache_every_n_steps",
-    "cpu_offload",
-    "defer_fsdp_grad_sync",
-    "dp_replicate_size",
 )
 BACK_ENDS = {
     "vllm": ("vllm_cfg", "vllm_kwargs"),
@@ -67,10 +65,10 @@ def read_policy(draft: Draft, recipe: Recipe) -> None:
         draft.add("unsupported", on_dtensor, problem, "Enable one, and disable the other.")
     if on_megatron.value:
         megatron_training(draft, megatron)
-        draft.inactive(dtensor, "Training runs on Megatron, not DTensor.")
+        draft.inactive(dtensor, "Training runs on Megatron, not DTensor.", sources.BACK_ENDS)
     else:
-        _dtensor_training(draft, dtensor)
-        draft.inactive(megatron, "Training runs on DTensor, not Megatron.")
+        dtensor_training(draft, dtensor)
+        draft.inactive(megatron, "Training runs on DTensor, not Megatron.", sources.BACK_ENDS)
     _generation(draft, policy.inner("generation"), megatron)
     policy.skip(INERT)
     draft.finish(policy)
@@ -80,11 +78,8 @@ def _model_changes(draft: Draft, policy: KeyReader) -> None:
     tokenizer = policy.inner("tokenizer")
     changes = tokenizer.given(["name", "chat_template", "chat_template_kwargs"])
     changes = {k: v for k, v in changes.items() if v.value != draft.settings["model.name"].value}
-    draft.stand_in("the model's own tokenizer and chat template stand in for", changes)
-    overrides = policy.inner("hf_config_overrides")
-    overrides.skip(["router_aux_loss_coef"])
-    for setting in overrides.unread().values():
-        draft.unsupported(setting, "a change to config.json, only a model folder that has it")
+    draft.stand_in(TEXT, changes)
+    model_changes(draft, policy.inner("hf_config_overrides"))
     draft.require_off(draft.switch(policy.inner("draft")), "speculative decoding")
 
 
@@ -97,26 +92,6 @@ def _batching(draft: Draft, policy: KeyReader) -> None:
     draft.stand_in(SIZED, policy.given(["max_total_sequence_length"]))
 
 
-def _dtensor_training(draft: Draft, section: KeyReader) -> None:
-    enabled = section.take("enabled")
-    draft.put("training.engine", replace(enabled, value="transformers"))
-    draft.put("training.stack", Setting("stock", "training.stack"))
-    draft.notes.append("Transformers on one device stands in for DTensor's sharded model")
-    for name, short in (DTENSOR_LAYOUT | {"context_parallel_size": "cp"}).items():
-        if (size := section.take(name, 1)).value != 1:
-            draft.unsupported(size, "DTensor's parallelism", 1)
-        draft.settings[f"training.layout.{short}"] = size
-    draft.require_off(section.flag("sequence_parallel"), "DTensor's parallelism")
-    draft.require_off(draft.switch(section.inner("lora_cfg")), "LoRA")
-    automodel = section.inner("automodel_kwargs")
-    automodel.skip(["force_hf"])
-    for setting in automodel.unread().values():
-        draft.unsupported(setting, "NeMo Automodel's layers")
-    draft.environment("training", section.inner("env_vars"))
-    section.skip(DTENSOR_INERT)
-    draft.finish(section)
-
-
 def _generation(draft: Draft, section: KeyReader, megatron: KeyReader) -> None:
     backend = section.take("backend")
     if not isinstance(backend.value, str):
@@ -125,7 +100,8 @@ def _generation(draft: Draft, section: KeyReader, megatron: KeyReader) -> None:
             "to compare training with. Name a recipe that generates, such as one for GRPO."
         )
     draft.put("generation.engine", backend)
-    _sampling(draft, section)
+    given = section.given(["temperature", "top_p", "top_k"])
+    sampling(draft, given, section.take("max_new_tokens"))
     colocated = draft.switch(section.inner("colocated"), True)
     draft.settings["generation.colocated"] = colocated
     if backend.value == "vllm":
@@ -142,24 +118,12 @@ def _generation(draft: Draft, section: KeyReader, megatron: KeyReader) -> None:
     together = colocated.value and one_engine
     draft.put("placement", replace(colocated, value="colocated" if together else "dedicated"))
     if colocated.value and not together:
-        draft.notes.append("the two engines run in processes of their own, and are not colocated")
+        draft.notes.append(APART)
     for other, names in BACK_ENDS.items():
         for inner in map(section.inner, names):
             if other != backend.value:
-                draft.inactive(inner, f"The generation back end is {backend.value}, not {other}.")
+                why = f"The generation back end is {backend.value}, not {other}."
+                draft.inactive(inner, why, sources.BACK_ENDS)
     draft.require_off(section.flag("real_quant"), "ModelOpt's quantisation")
     section.skip(GENERATION_INERT)
     draft.finish(section)
-
-
-def _sampling(draft: Draft, section: KeyReader) -> None:
-    for name, setting in section.given(["temperature", "top_p", "top_k"]).items():
-        if not (name == "top_k" and setting.value in (0, -1)):  # vLLM's ways to say none.
-            draft.put(f"sampling.{name}", setting)
-    # In a recipe this is a bound. Here every request would yield that many tokens.
-    length, usual = section.take("max_new_tokens"), Sampling().max_new_tokens
-    asked = length.place.startswith("Override")
-    if asked or (isinstance(length.value, int) and length.value <= usual):
-        draft.put("sampling.max_new_tokens", length)
-    elif length.value is not None:
-        draft.stand_in(SIZED, {"max_new_tokens": length})

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from certify.core.resolved import Finding, Resolved, Setting, must_set
+from certify.frameworks.common.generation import LAGGING
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.asynchrony import without_lag
 
@@ -54,14 +55,10 @@ def unprocessed_logprobs(resolved: Resolved) -> Iterator[Finding]:
 
 def _loop(resolved: Resolved) -> Iterator[Finding]:
     if (setting := resolved.get("asynchronous")).value:
-        problem = "Asynchronous training scores tokens that older weights generated."
-        yield Finding("reason", setting, problem, without_lag(setting), sources.ASYNCHRONOUS)
+        yield Finding("reason", setting, LAGGING, without_lag(setting), sources.ASYNCHRONOUS)
     if (setting := resolved.get("force_on_policy_ratio")).value:
         problem = "The trainer may skip scoring, and then `certify diff` has nothing to compare."
         yield must_set("caution", setting, problem, False, sources.BACK_ENDS)
-    if (setting := resolved.get("training.layout.cp", 1)).value != 1:
-        problem = "Context parallelism splits attention's sums in training alone."
-        yield must_set("reason", setting, problem, 1, sources.LATER_ZERO_KL)
 
 
 def _megatron(resolved: Resolved) -> Iterator[Finding]:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from certify.core.resolved import Setting
-from certify.frameworks.nemo_rl.draft import SIZED, Draft
-from certify.frameworks.nemo_rl.recipe import KeyReader
+from certify.frameworks.common.draft import Draft
+from certify.frameworks.common.generation import engine_arguments, passed_through, switched_stack
+from certify.frameworks.common.recipe import KeyReader
 
 LAYOUT = {
     "tensor_parallel_size": "tp",
@@ -12,7 +13,6 @@ LAYOUT = {
     "expert_parallel_size": "ep",
 }
 ENGINE = ("enable_prefix_caching", "enforce_eager", "kv_cache_dtype", "logprobs_mode")
-KERNELS = ("attention_backend", "moe_backend")  # Of vllm_kwargs.
 # These act only with `precision: fp8`, which is refused.
 FP8 = ("is_mx", "num_*_layers_in_bf16", "pow2_*", "quantization_ignored_*", "use_deep_gemm")
 INERT = (
@@ -32,10 +32,8 @@ INERT = (
 
 def vllm_generation(draft: Draft, section: KeyReader, arguments: KeyReader) -> None:
     variables = section.inner("env_vars")
-    switch = variables.take("VLLM_BATCH_INVARIANT", "0")
-    stack = "stock" if str(switch.value) == "0" else "native"
-    draft.put("generation.stack", replace(switch, value=stack))
-    variables.keys.pop("VLLM_BATCH_INVARIANT", None)  # The harness sets it, from the stack.
+    stock = Setting("stock", f"{variables.home}.VLLM_BATCH_INVARIANT")
+    draft.put("generation.stack", switched_stack("vllm", variables) or stock)
     draft.environment("generation", variables)
     for name, short in LAYOUT.items():
         draft.put(f"generation.layout.{short}", section.take(name, 1))
@@ -49,16 +47,10 @@ def vllm_generation(draft: Draft, section: KeyReader, arguments: KeyReader) -> N
         draft.settings["generation.dtype"] = precision
     # Without the key, NeMo RL passes none, and vLLM's default applies.
     mode = section.take("logprobs_mode", "raw_logprobs")
-    given = arguments.take("logprobs_mode")
-    draft.settings["generation.logprobs_mode"] = mode if given.value is None else given
-    if (state := arguments.take("mamba_ssm_cache_dtype")).value is not None:
-        draft.settings["generation.mamba_state"] = state
-
-    options: dict[str, Setting] = section.given(ENGINE) | arguments.given(arguments.keys)
-    kernels = {name: options.pop(name) for name in KERNELS if name in options}
-    draft.options("generation", options)
-    draft.options("generation", kernels, kernels=True)
-    draft.stand_in(SIZED, section.given(["gpu_memory_utilization", "max_model_len"]))
+    options = section.given([*ENGINE, "gpu_memory_utilization", "max_model_len"])
+    options |= passed_through(arguments)
+    draft.settings["generation.logprobs_mode"] = options.get("logprobs_mode", mode)
+    engine_arguments(draft, options)
     draft.require_off(section.take("fp32_lm_head"), "an output layer in float32")
     section.skip([*FP8, *INERT])
     draft.finish(section)

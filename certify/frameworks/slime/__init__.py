@@ -1,17 +1,19 @@
-"""slime: how its dumps are recognised."""
+"""slime: how its dumps are recognised. Its settings are all flags, so it has no file."""
 
 import zipfile
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 
+from certify.core.resolved import Resolved
 from certify.core.textfile import MIB
 from certify.dumps.batch import Batch
-from certify.frameworks.base import Framework
+from certify.dumps.slices import Slice
+from certify.frameworks.base import Dumps, Framework, Launch
 from certify.frameworks.slime.dumps import read_slime
 
 
-class Slime(Framework):
+class SlimeDumps(Dumps):
     pattern = "*.pt"
 
     def opens(self, start: bytes) -> bool:
@@ -31,5 +33,14 @@ class Slime(Framework):
             homes.add(folder)
         return {path for path in entries if path.suffix == ".pt" and path.parent in homes}
 
-    def read(self, file: BufferedReader, path: Path, step: int) -> Iterator[Batch]:
+    def read(self, file: BufferedReader, path: Path, step: int) -> Iterator[Batch | Slice]:
         return read_slime(path, step)
+
+
+class Slime(Framework):
+    dumps = SlimeDumps()
+
+    def translate(self, launch: Launch) -> Resolved:
+        from certify.frameworks.slime.translate import translate
+
+        return translate(launch)

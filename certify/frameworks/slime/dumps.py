@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from certify.core.errors import UsageError
-from certify.dumps.batch import BATCH_TOKENS, Batch, Sample, checked_step, from_samples
-from certify.dumps.remarks import masked_out
+from certify.core.wording import shown
+from certify.dumps.batch import Batch, Sample, checked_step, in_batches
+from certify.dumps.slices import Slice
 from certify.dumps.vectors import require_equal_lengths, vector
 
 MAX_TOKENS = 2**24  # Of one sample: a view can claim any length.
+MAX_RANKS = 4096
+Vector = NDArray[Any]
 RESPONSE = {
     "loss_masks": "zeros and ones",
     "rollout_log_probs": "logprobs",
@@ -21,20 +25,21 @@ RESPONSE = {
 }
 
 
-def read_slime(path: Path, step: int) -> Iterator[Batch]:
+def read_slime(path: Path, step: int) -> Iterator[Batch | Slice]:
     dump = _load(path)
-    records = _records(dump, path)
+    records = [(it, f"{path}, sample {index}") for index, it in enumerate(_records(dump, path))]
     step = checked_step(dump.get("rollout_id", step), str(path))
-    pending: list[Sample] = []
-    tokens = 0
-    for index, record in enumerate(records):
-        pending.append(_sample(record, f"{path}, sample {index}"))
-        tokens += len(pending[-1].mask) + 1
-        if tokens >= BATCH_TOKENS or index + 1 == len(records):
-            batch = from_samples(str(path), step, index + 1 - len(pending), pending)
-            batch.remarks.update(masked_out(batch.evidence))
-            yield batch
-            pending, tokens = [], 0
+    rank, size = dump.get("cp_rank", 0), dump.get("cp_size", 1)
+    if not (type(rank) is type(size) is int and 0 <= rank < size <= MAX_RANKS):
+        raise UsageError(
+            f"{path} has cp_rank={shown(rank)} and cp_size={shown(size)}. Check what wrote it."
+        )
+    if size == 1:
+        yield from in_batches(str(path), step, (_sample(*_vectors(*it), it[1]) for it in records))
+    elif records:
+        padded = dump.get("qkv_format") == "bshd"
+        samples, owned = zip(*(_slice(*it, rank, size, padded) for it in records), strict=True)
+        yield Slice(path, step, rank, size, list(samples), list(owned))
 
 
 def _records(dump: Any, path: Path) -> list[Any]:
@@ -44,7 +49,8 @@ def _records(dump: Any, path: Path) -> list[Any]:
     if isinstance(version, int) and version == 2 and isinstance(samples, list):
         return samples
     if version is None and isinstance(data, dict):
-        columns = {k: data[k] for k in ("tokens", *RESPONSE) if isinstance(data.get(k), list)}
+        keys = "tokens", "response_lengths", "max_seq_lens", *RESPONSE
+        columns = {k: data[k] for k in keys if isinstance(data.get(k), list)}
         require_equal_lengths(str(path), columns)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     raise UsageError(
@@ -72,7 +78,7 @@ def _load(path: Path) -> Any:
         ) from None
 
 
-def _sample(record: Any, place: str) -> Sample:
+def _vectors(record: Any, place: str) -> tuple[Vector, dict[str, Vector]]:
     if not isinstance(record, dict) or record.get("tokens") is None:
         raise UsageError(f"{place} has no tokens. Check what wrote the file.")
     found = {}
@@ -81,7 +87,36 @@ def _sample(record: Any, place: str) -> Sample:
             if hasattr(value, "numel") and value.numel() > MAX_TOKENS:
                 raise UsageError(f"{place}: {key} is over the limit of {MAX_TOKENS:,} tokens.")
             found[key] = vector(value, f"{place}: {key}", holding)
-    tokens = found.pop("tokens")
+    return found.pop("tokens"), found
+
+
+def _slice(record: Any, place: str, rank: int, size: int, padded: bool) -> tuple[Sample, Vector]:
+    """Miles cuts a sequence's logits into 2 × size chunks. A rank has one from each end."""
+    tokens, found = _vectors(record, place)
+    response = len(found["loss_masks"]) if "loss_masks" in found else record.get("response_lengths")
+    length = record.get("max_seq_lens") if padded else len(tokens)
+    if not (type(response) is type(length) is int and 0 <= response < len(tokens) <= length):
+        raise UsageError(
+            f"{place} is a context-parallel slice, but its response_lengths or max_seq_lens is "
+            "absent or does not fit its tokens. Check what wrote the file."
+        )
+    # The logits of position p score token p + 1.
+    chunk = (np.arange(len(tokens)) - 1) // -(-min(length, MAX_TOKENS) // (2 * size))
+    owned = np.isin(chunk, [rank, 2 * size - 1 - rank])
+    owned[: len(tokens) - response] = False
+    whole = {"loss_masks": found.pop("loss_masks", np.ones(response))}
+    for key, values in found.items():
+        if len(values) != owned.sum():
+            raise UsageError(
+                f"{place}: {key} has {len(values)} entries, but rank {rank} of {size} holds "
+                f"{owned.sum()} of its tokens. Check what wrote the file."
+            )
+        whole[key] = np.zeros(response, values.dtype)
+        whole[key][owned[len(tokens) - response :]] = values
+    return _sample(tokens, whole, place), owned
+
+
+def _sample(tokens: Vector, found: dict[str, Vector], place: str) -> Sample:
     require_equal_lengths(place, found)
     response = len(next(iter(found.values()), tokens))
     if response > len(tokens):

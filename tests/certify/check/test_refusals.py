@@ -99,29 +99,22 @@ def test_the_cache_is_read_for_its_generation_config(snapshot, capsys):
     assert keys(check(capsys, *recipe)[1], "reasons", "cautions") == ["repetition_penalty"]
 
 
-@pytest.mark.parametrize(
-    ("name", "version", "engine"),
-    [
-        ("vllm", "0.30.0", "vllm"),
-        ("vllm", "0.26.0", "vllm"),
-        ("megatron-core", "0.20.0", "megatron"),
-        ("transformers", "5.8.0", "transformers"),
-    ],
-)
-def test_another_release_is_refused_where_it_would_run(capsys, install, name, version, engine):
-    install(name, version)
-    code, found = check(capsys, "tiny-dense", f"generation.engine={engine}")
-    assert (code, version in problems(found)) == (1, True)
+def test_a_release_is_refused_only_if_it_is_known_to_be_too_old(capsys, install):
+    install("vllm", "0.30.0")
+    assert check(capsys, "tiny-dense", "generation.engine=vllm")[0] == 0
+    install("transformers", "4.57.0")
+    code, found = check(capsys, "tiny-dense")
+    assert (code, "4.57.0" in problems(found)) == (1, True)
 
 
 def test_another_interpreter_or_a_gate_without_torch_gets_a_caution(capsys, install, monkeypatch):
-    install("vllm", "0.30.0")
-    config = ["tiny-dense", "generation.engine=vllm"]
-    code, found = check(capsys, *config, "generation.python=/bin/false")
-    assert (code, keys(found, "cautions")) == (0, ["generation.python"])
+    install("transformers", "4.57.0")
+    config, pythons = ["tiny-dense"], ["generation.python", "training.python"]
+    code, found = check(capsys, *config, *(f"{key}=/bin/false" for key in pythons))
+    assert (code, keys(found, "cautions")) == (0, pythons[:1])
     monkeypatch.setattr(refusals, "find_spec", lambda name: None)
     code, found = check(capsys, *config)
-    assert (code, "vLLM is 0.30.0" in problems(found, "cautions")) == (0, True)
+    assert (code, "Transformers is 4.57.0" in problems(found, "cautions")) == (0, True)
 
 
 @pytest.mark.parametrize("value", ["text", [1], {"a": 1}, 0, None])

@@ -1,10 +1,13 @@
 """What a run takes from a recipe, and what it says of the rest."""
 
+import re
+
 import pytest
 
 from certify.config.tree import read_file
 from certify.core.errors import UsageError
 from certify.core.maps import leaves
+from certify.frameworks.common import training
 from certify.frameworks.nemo_rl import megatron
 from certify.loading import load_config, resolve
 from tests.certify.frameworks.nemo_rl.samples import (
@@ -103,8 +106,8 @@ NUMERICS = [
     "policy.generation.top_k=5",
     "policy.generation.min_p=0.1",
     "policy.generation.real_quant=true",
-    *(f"{TRAINING}.{name}=2" for name in (*megatron.LAYOUT, "context_parallel_size")),
-    *(f"{TRAINING}.{name}=other" for name in (*megatron.KERNELS, *megatron.MODEL)),
+    *(f"{TRAINING}.{name}=2" for name in (*training.MEGATRON_LAYOUT, "context_parallel_size")),
+    *(f"{TRAINING}.{name}=other" for name in (*training.MEGATRON_KERNELS, *megatron.MODEL)),
     f"{TRAINING}.moe_router_dtype=fp64",
     f"{TRAINING}.moe_router_dtype=null",
     f"{TRAINING}.pipeline_dtype=float32",
@@ -153,7 +156,6 @@ def test_keys_with_no_bearing_on_a_logprob_change_nothing():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([f"{TRAINING}.context_parallel_size=2"], "cannot run context parallelism"),
         ([f"{TRAINING}.moe_router_dtyp=fp64"], "Did you mean moe_router_dtype"),
         ([DEDICATED, f"{GENERATION}.moe_router_dtype=fp64"], "a different router on each side"),
         ([ZERO, "policy.generation.temperature=0.7"], "mean different things"),
@@ -186,3 +188,37 @@ def test_a_value_of_the_wrong_kind_never_crashes(setting):
             except UsageError:
                 refused += 1
     assert refused > 20
+
+
+DTENSOR = "policy.dtensor_cfg"
+ON_FSDP = [ON_VLLM, f"{TRAINING}.enabled=false", f"{DTENSOR}.enabled=true"]
+
+
+def test_dtensor_runs_on_fsdp_with_its_layout_and_adapters():
+    sizes = [f"{DTENSOR}.{name}_parallel_size=2" for name in ("tensor", "context")]
+    lora = f"{DTENSOR}.lora_cfg={{enabled:true,dim:4,target_modules:['*.0.*.q_proj',o_proj]}}"
+    found = config(*ON_FSDP, *sizes, lora, *OUR_KERNELS)
+    training = found.training
+    assert (training.engine, training.layout.tp, training.layout.cp) == ("fsdp", 2, 2)
+    names = [f"model.layers.{it}_proj" for it in ("0.attn.q", "1.attn.q", "1.attn.o")]
+    assert [bool(re.fullmatch(found.lora.targets, it)) for it in names] == [True, False, True]
+    stock, notes, _ = account(*ON_FSDP, *sizes, lora)
+    assert stock.training.layout.ranks == 1
+    assert any("on one rank" in note and "context_parallel_size=2" in note for note in notes)
+
+
+def test_megatron_keeps_its_context_parallelism_and_names_its_adapters():
+    found, notes, findings = account(
+        f"{TRAINING}.context_parallel_size=2", f"{TRAINING}.peft.enabled=true", *OUR_KERNELS
+    )
+    assert (found.training.layout.cp, found.lora) == (2, None)
+    assert found.generation.layout.ranks == found.training.layout.ranks
+    assert findings == [("caution", f"{TRAINING}.peft.enabled")]
+    assert any("without adapters" in note for note in notes)
+
+
+def test_the_jobs_own_arguments_are_no_departure():
+    arguments = ["examples/run_grpo.py", "--config", str(BASE), "policy.generation.top_p=0.5"]
+    resolved = resolve(None, (), "nemo-rl", arguments)
+    assert resolved.config.sampling.top_p == 0.5
+    assert not any("top_p" in note for note in resolved.notes)

@@ -23,7 +23,7 @@ def write(tmp_path, *samples, **fields):
 
 
 def test_logprobs_cover_the_end_of_the_tokens(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("certify.frameworks.slime.dumps.BATCH_TOKENS", 10)
+    monkeypatch.setattr("certify.dumps.batch.BATCH_TOKENS", 10)
     bad = sample()
     flip(bad["log_probs"].numpy(), 1)
     code, result = diff(capsys, write(tmp_path, sample(), sample(), bad))

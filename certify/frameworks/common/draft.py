@@ -1,17 +1,16 @@
 """The config that a recipe amounts to, while it is put together."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from certify.config.tree import Places, Tree
-from certify.core.maps import find, merge, nested
+from certify.config.tree import Places, Tree, is_ours, override_key, read_override
+from certify.core.maps import find, leaves, merge, nested
 from certify.core.resolved import Finding, Kind, Setting
 from certify.core.schema import Role
 from certify.core.wording import spelt, suggestion
-from certify.frameworks.nemo_rl import sources
-from certify.frameworks.nemo_rl.inheritance import REPLACE
-from certify.frameworks.nemo_rl.recipe import ABSENT, SECRET, KeyReader
+from certify.frameworks.common.recipe import ABSENT, SECRET, KeyReader, Recipe
 
 # What stands in for a setting that a run does not take from the recipe.
 SIZED = "the suite sizes lengths and memory, in place of"
@@ -20,12 +19,18 @@ OUR_KERNELS = "{}, certify's kernels stand in for"
 
 
 class Draft:
-    def __init__(self, asked: Tree) -> None:
-        self.asked = asked  # What is set in certify's own keys, which apply last.
+    def __init__(self, recipe: Recipe, overrides: Sequence[str]) -> None:
+        for override in overrides:
+            if not is_ours(override_key(override)):
+                recipe.apply(override)
+        self.recipe = recipe
+        # What is set in certify's own keys, which apply last.
+        self.asked, self.asked_places = _our_keys(recipe, overrides)
         self.tree: Tree = {}
         self.places: Places = {}
         self.settings: dict[str, Setting] = {}
         self.findings: list[Finding] = []
+        self.left_out: list[Finding] = []
         self.notes: list[str] = []
         self.replaced: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 
@@ -72,8 +77,14 @@ class Draft:
             self.findings.append(finding)
 
     def unsupported(self, setting: Setting, what: str, instead: Any = ABSENT) -> None:
-        override = f"'~{setting.key}'" if instead is ABSENT else f"{setting.key}={spelt(instead)}"
-        self.add("unsupported", setting, f"certify cannot run {what}.", f"Override it: {override}.")
+        fix = self.recipe.fix(setting.key, instead)
+        self.add("unsupported", setting, f"certify cannot run {what}.", fix)
+
+    def obstacle(self, setting: Setting, problem: str, fix: str, source: str) -> None:
+        """The job cannot be bitwise with it, and a run goes without it. So no run may pass."""
+        self.add("reason", setting, problem, fix, source)
+        self.left_out.append(Finding("reason", setting, problem, fix, source))
+        self.stand_in("a run goes without", {setting.key: setting})
 
     def ignored(self, setting: Setting, why: str, fix: str, source: str) -> None:
         self.add("ignored", setting, why, fix, source)
@@ -82,33 +93,47 @@ class Draft:
         if setting.value:
             self.unsupported(setting, what, 0 if type(setting.value) is int else False)
 
-    def switch(self, section: KeyReader, default: bool = False) -> Setting:
-        """A section's `enabled`. Its other keys only tune what that switches on."""
-        enabled = section.flag("enabled", default)
+    def switch(self, section: KeyReader, default: bool = False, key: str = "enabled") -> Setting:
+        """A section's switch. Its other keys only tune what that switches on."""
+        enabled = section.flag(key, default)
         for name, setting in section.unread().items():
-            if suggestion(name, ["enabled"]) and isinstance(setting.value, bool):
+            if suggestion(name, [key]) and "_" not in name and isinstance(setting.value, bool):
                 fix = f"Set {enabled.key}={spelt(setting.value)}, and remove this key."
-                self.add("unsupported", setting, "The switch is called enabled.", fix)
+                self.add("unsupported", setting, f"The switch is called {key}.", fix)
         return enabled
 
-    def inactive(self, section: KeyReader, why: str) -> None:
+    def inactive(self, section: KeyReader, why: str, source: str) -> None:
         """A back end that is not in use."""
         for name, setting in section.unread().items():
             if section.recipe.is_own(section.keys[name]) and setting.value is not None:
-                self.ignored(setting, why, "Remove it, or change the back end.", sources.BACK_ENDS)
+                self.ignored(setting, why, "Remove it, or change the back end.", source)
 
     def finish(self, section: KeyReader) -> None:
         """Any key that is left may change a logprob."""
         for name, setting in section.unread().items():
-            if name == REPLACE:
-                why = "It replaces only top-level sections, so this one was merged."
-                self.ignored(setting, why, "Set each inherited key.", sources.INHERITANCE)
-            elif not is_off(setting.value):
+            if not is_off(setting.value):
                 problem = "certify does not know what this key does to a logprob."
-                fix = f"If it does nothing, override it: '~{setting.key}'."
-                self.add("unsupported", setting, problem + suggestion(name, section.read), fix)
+                problem += suggestion(self.recipe.spell(name), map(self.recipe.spell, section.read))
+                fix = f"If it does nothing: {self.recipe.fix(setting.key)}"
+                shown = replace(setting, value="...") if SECRET.search(name) else setting
+                self.add("unsupported", shown, problem, fix)
 
 
 def is_off(value: Any) -> bool:
     """A bare false is not: it may turn off something that is on by default."""
-    return value in (None, {}) or (isinstance(value, dict) and value.get("enabled") is False)
+    switch = value.get("enabled", value.get("enable")) if isinstance(value, dict) else None
+    return value in (None, {}) or switch is False
+
+
+def _our_keys(recipe: Recipe, overrides: Sequence[str]) -> tuple[Tree, Places]:
+    """Keys of a certify config, from the recipe's files and then from overrides."""
+    asked: Tree = {}
+    places: Places = {}
+    for key in [key for key, _ in leaves(recipe.tree) if key and is_ours(key)]:
+        asked = merge(asked, nested(key, recipe.value(key)))
+        places |= {key[: end + 1]: recipe.place(key[: end + 1]) for end in range(len(key))}
+    for override in overrides:
+        if is_ours(override_key(override)):
+            change, changed_places = read_override(override)
+            asked, places = merge(asked, change), places | changed_places
+    return asked, places
