@@ -2,44 +2,23 @@
 
 import json
 import logging
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from certify.protocol import UsageError
 from harnesses.common.readout import tensor_digest
 from harnesses.models.architecture import spec_of
 from harnesses.tracing.live import hash_pass
 from harnesses.transformers import coverage, sites
 from harnesses.transformers.head import model_logprobs
 from harnesses.transformers.loading import checkpoint_parts
-from harnesses.vllm import plugin
 
 COMPARED, MISMATCHED = "certify/compared", "certify/mismatched"
 TRACED_TOKENS = 4096
 LOG = logging.getLogger("harnesses")
-
-
-def refuse_settings(framework: str, gaps: Mapping[str, Any]) -> None:
-    """Each key is what to do about a setting, and its value is true if that setting is there."""
-    if fixes := [fix for fix, present in gaps.items() if present]:
-        raise UsageError(f"This {framework} job cannot be bitwise as it is. {' '.join(fixes)}")
-
-
-def switch_on_vllm() -> None:
-    """For the engines of this process and of its children."""
-    os.environ[plugin.INVARIANT] = "1"
-    plugin.register()
-
-
-def slices_for(tp: int, expert_tp: int) -> dict[str, int]:
-    """The arguments of `make_invariant` that follow vLLM at these sizes."""
-    variables = os.environ.get(plugin.ROW_SLICES), os.environ.get(plugin.EXPERT_SLICES)
-    return {"slices": int(variables[0] or tp), "expert_slices": int(variables[1] or expert_tp)}
 
 
 class Parity:

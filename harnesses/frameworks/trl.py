@@ -14,6 +14,7 @@ from certify.protocol import UsageError
 from harnesses.common.forwards import refuse
 from harnesses.common.patching import Seams
 from harnesses.frameworks import parity
+from harnesses.frameworks.settings import refuse_settings, slices_for, switch_on_vllm
 from harnesses.transformers import make_invariant, merged_weights, model_logprobs
 from harnesses.vllm import coverage, inspection
 
@@ -33,14 +34,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         hooks = "_get_per_token_logps_and_entropies", "_generate_and_score_completions"
         _seams.require(trl.GRPOTrainer, *hooks, "_compute_loss")
         _check(inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("args"))
-        parity.switch_on_vllm()
+        switch_on_vllm()
         super().__init__(*args, **kwargs)
         self._parity, self._sampled = parity.Parity(), list[list[int]]()
         self._dtype = AUTOCAST.get(self.accelerator.mixed_precision, self.model.dtype)
         generation, tp = self.vllm_generation, self.args.vllm_tensor_parallel_size
         self._check_engine(generation)
         for model in filter(None, (self.model, self.ref_model)):
-            make_invariant(model, **parity.slices_for(tp, tp))
+            make_invariant(model, **slices_for(tp, tp))
         if hasattr(self.model, "peft_config"):  # PEFT's own merge rounds otherwise.
             _seams.replace(generation, "_iter_named_params", self._weights)
         _seams.wrap(generation, "sync_weights", self._refit)
@@ -58,7 +59,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             and not generation.return_sampling_mask,
             "Use DDP or FSDP2.": self.is_deepspeed_enabled or (self.is_fsdp_enabled and fsdp != 2),
         }
-        parity.refuse_settings("TRL", gaps)
+        refuse_settings("TRL", gaps)
 
     def _weights(self) -> Any:
         return merged_weights(self.model, self._dtype, self.accelerator.device)
@@ -150,7 +151,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
 def _check(config: Any) -> None:
     if config is None or not config.use_vllm or config.vllm_mode != "colocate":
-        parity.refuse_settings("TRL", {"Set use_vllm=True and vllm_mode='colocate'.": True})
+        refuse_settings("TRL", {"Set use_vllm=True and vllm_mode='colocate'.": True})
     unknown = sorted(set(config.generation_kwargs or ()) - HARMLESS)
     gaps = {
         "Set repetition_penalty=1.": config.repetition_penalty != 1,
@@ -161,4 +162,4 @@ def _check(config: Any) -> None:
         "Set use_liger_kernel=False.": config.use_liger_kernel,
         "Set torch_compile=False.": config.torch_compile,
     }
-    parity.refuse_settings("TRL", gaps)
+    refuse_settings("TRL", gaps)
