@@ -20,6 +20,11 @@ from certify.running.display import Display
 
 def recorded_config(report: Report, folder: Path) -> Config:
     """The run's own config, set to localise whatever differs."""
+    if report.kind == "server":
+        raise UsageError(
+            f"{folder} is of a running server, which cannot be traced. Run the same engine with "
+            "generation.engine in place of generation.url, and explain that folder."
+        )
     if report.kind != "run":
         raise UsageError(
             f"{folder} holds recorded logprobs, and no engine to trace. "

@@ -51,8 +51,7 @@ def fixes(report: Report) -> Iterator[str]:
     elif not report.tokens.differ:
         yield _wrong_values(report)
     elif report.kind != "run":
-        yield "run certify's kernels in the server, and set training.stack=invariant"
-        yield "to find the operator, run the same engine with generation.engine and no URL"
+        yield from _of_a_server(report)
     else:
         yield from _unequal_bits(report)
 
@@ -83,6 +82,14 @@ def _beyond_kernels(divergence: Divergence) -> str | None:
     if any("compare the weights" in note for note in divergence.notes):
         return SAME_INPUTS
     return None
+
+
+def _of_a_server(report: Report) -> Iterator[str]:
+    if any("another model" in reason for reason in report.reasons):
+        yield "set model.name to the weights that the server has loaded"
+        return
+    yield "switch certify's kernels on in the server, and use training.stack=invariant"
+    yield "to find the operator, run the same engine with generation.engine, and no generation.url"
 
 
 def _wrong_values(report: Report) -> str:

@@ -19,7 +19,9 @@ def setup_rows(config: Settings, scope: Scope) -> Iterator[Row]:
         recipe = setting(config, "precision", "recipe")
         yield "precision", setting(config, "precision", "dtype") + (recipe and f", {recipe}")
     for role in ROLES:
-        if engine := setting(config, role, "engine"):
+        if url := setting(config, role, "url"):
+            yield role, words.listing([f"the server at {url}", *_layout(config, role)])
+        elif engine := setting(config, role, "engine"):
             stack = f"{setting(config, role, 'stack')} stack"
             yield role, words.listing([engine, stack, *_layout(config, role)])
     if config.get("placement") == "colocated":

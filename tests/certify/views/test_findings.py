@@ -107,6 +107,13 @@ def test_invariant_kernels_are_offered_only_where_they_would_help():
         assert words in fix
 
 
+def test_a_server_needs_the_kernels_unless_it_has_another_model():
+    report = sample_report(sample_evidence(1)).model_copy(update={"kind": "server"})
+    assert "kernels on in the server" in next(fixes(report))
+    report = report.model_copy(update={"reasons": ["the server may have another model: ..."]})
+    assert list(fixes(report)) == ["set model.name to the weights that the server has loaded"]
+
+
 def test_a_failure_with_no_operator_has_a_next_step():
     assert "certify explain" in fixed(None)[0]
     assert "certify check" in fixed(None, {}, kind="dump")[0]
