@@ -169,6 +169,7 @@ class Schedule:
     warm: bool = False  # Keep the prefix cache of earlier jobs. Otherwise it starts empty.
     graphs: bool = True  # False runs eagerly, where the user's settings have CUDA graphs.
     prompt_logprobs: bool = False  # Generation takes the forced tokens as a prompt, and scores it.
+    whole_prompts: bool = False  # No prompt's rows are saved by first tokens that match by chance.
 
 
 @dataclass(frozen=True)
@@ -216,6 +217,7 @@ class Activity:
     """What the engine did during a job, as opposed to what it was asked to do.
 
     The events are: cache_hit_tokens, prefill_chunks (that continue a prefill), preemptions,
+    late_arrivals (admitted while others were decoding, where no pass mixes the two),
     left_padded_sequences, packed_sequences, padding_rows and stops.
     """
 
@@ -269,6 +271,15 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Remote:
+    """What a running server shows: one logprob for each token, and no logits or forward passes."""
+
+    temperature: bool  # That logprob is after the temperature.
+    truncation: bool  # And after top-k and top-p.
+    metrics: bool  # It counts its steps and new tokens, which are then a job's only events.
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """A setting beyond these exits 2, and a scenario beyond them is listed as not covered."""
 
@@ -292,6 +303,7 @@ class Capabilities:
     fused_linears: bool = True  # Linears with one input, such as Q, K and V, are one matmul.
     paged_cache: bool = True
     adapters: bool = False  # Whether it trains with `lora`. Generation gets merged weights.
+    remote: Remote | None = None
 
 
 @dataclass(frozen=True)
@@ -313,6 +325,7 @@ class SideFacts:
     precision: dict[str, tuple[str, str | None]] = field(default_factory=dict)
     unlike_a_job: list[str] = field(default_factory=list)  # How the harness drove the engine.
     imports: dict[str, Any] = field(default_factory=dict)  # Where its code came from, by name.
+    not_covered: dict[str, str] = field(default_factory=dict)  # What it could not show, and why.
 
 
 def tie_size(top_k: int) -> int:

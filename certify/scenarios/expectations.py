@@ -28,8 +28,13 @@ SCORED_TOGETHER = _seen(
     "training", "requests were never scored together", lambda it: it.requests > 1
 )
 WITH_GRADIENTS = _seen("training", "scoring did not record gradients", lambda it: it.gradients)
-PREFILLED_BESIDE_DECODES = _seen(
-    "generation", "no prefill shared a pass with a decode", lambda it: it.decode and it.prefill
+PREFILLED_BESIDE_DECODES = Expectation(
+    "generation",
+    "no prefill shared a pass with a decode",
+    lambda activity: (
+        any(launch.decode and launch.prefill for launch in activity.launches)
+        or activity.events["late_arrivals"] > 0
+    ),
 )
 REPLAYED_GRAPHS = _seen("generation", "no CUDA graph was replayed", lambda it: it.graph)
 EAGER = Expectation(

@@ -103,7 +103,7 @@ def _prefills(planner: Planner, name: str, counts: Iterable[int], scoring: Sched
     ]
     proofs = [expect.launched("training", [rows + group * NEW_TOKENS for rows in fitting])]
     proofs += [expect.launched("generation", whole)] if whole else []
-    planner.add(name, requests, Schedule(group), scoring, proofs)
+    planner.add(name, requests, Schedule(group, whole_prompts=True), scoring, proofs)
 
 
 def _at_most(planner: Planner, what: str, counts: Sequence[int], most: int) -> list[int]:

@@ -1,0 +1,1 @@
+"""SGLang's own scheduler, for generation. Every SGLang process imports this, so it stays empty."""
