@@ -6,6 +6,7 @@ from certify.comparison.accuracy import MIN_TOKENS, OPERATOR_CHECK
 from certify.core.schema import ROLES
 from certify.report.schema import Metrics, Report, Verdict
 
+FAR = 0.15  # A mean gap between logprobs that 16-bit rounding does not reach.
 DIFFERENCES = {
     "mismatched": "logprobs differ between generation and training",
     "processed_mismatched": "processed logprobs differ between generation and training",
@@ -36,10 +37,20 @@ def judge(report: Report) -> tuple[Verdict, list[str]]:
     else:
         failures = differences + failures
     if failures:
-        return "FAILED", failures + doubts
+        return "FAILED", [*_another_model(report), *failures, *doubts]
     if doubts:
         return "INCONCLUSIVE", doubts
     return ("WITHIN_TOLERANCE", differences) if differences else ("CERTIFIED", [])
+
+
+def _another_model(report: Report) -> Iterator[str]:
+    gap, side = report.metrics.mean_abs_diff or 0, report.sides.get("generation")
+    if report.kind == "server" and side and gap > FAR:
+        yield (
+            f"the server may have another model: its logprobs are {gap:.2g} off on average, far "
+            f"beyond rounding. It serves {side.settings.get('root') or side.settings.get('model')}"
+            f", and model.name is {report.setting('model.name')}"
+        )
 
 
 def _differences(report: Report, leave_out: Collection[str] = ()) -> Iterator[str]:
@@ -117,9 +128,11 @@ def _doubts(report: Report) -> Iterator[str]:
         if not scenario.tokens.compared:
             yield f"scenario {scenario.name} compared no token"
         # A dump's scenarios are its steps, and `unmet` names what in them cannot be compared.
-        lead = f"scenario {scenario.name} did not happen" if report.kind == "run" else scenario.name
+        lead = (
+            f"scenario {scenario.name} did not happen" if report.kind != "dump" else scenario.name
+        )
         yield from (f"{lead}: {expectation}" for expectation in scenario.unmet)
-    if report.kind == "run":
+    if report.kind != "dump":
         yield from _unproven_checks(report)
         yield from _unproven_kernels(report)
         yield from _unproven_steps(report)
@@ -143,7 +156,7 @@ def _unproven_checks(report: Report) -> Iterator[str]:
 
 
 def _unproven_kernels(report: Report) -> Iterator[str]:
-    for role in ROLES:
+    for role in ["training"] if report.kind == "server" else ROLES:
         side, asked = report.sides.get(role), report.config.get(role)
         if side is None or not isinstance(asked, dict):
             yield f"nothing is known of what ran on the {role} side"

@@ -64,6 +64,16 @@ class Side(ConfigSection):
     python: str | None = None
     kernels: dict[str, str] = {}
     options: dict[str, JsonValue] = {}
+    url: str | None = None  # Of a running server, which generates in place of an engine.
+
+    @property
+    def harness(self) -> str:
+        return self.engine if self.url is None else "server"
+
+    @property
+    def workers(self) -> int:
+        """The processes that certify starts for this side. A server's ranks are its own."""
+        return self.layout.ranks if self.url is None else 1
 
     @property
     def environment(self) -> dict[str, str]:

@@ -65,7 +65,7 @@ def fix(config: Config, default: Default, key: Callable[[str], str] = str) -> st
         return f"Set {default.name} in each of the job's requests."
     if default.file is None:
         return f"Remove {default.name} there, and in the job."
-    if (limits := limits_of(config.generation.engine)) and limits.opt_out:
+    if (limits := limits_of(config.generation.harness)) and limits.opt_out:
         return limits.opt_out.format(key=key(f"generation.options.{SOURCE}"))
     neutral, option = f"{default.name}={shown(default.neutral)}", f"generation.options.{OVERRIDE}"
     return f"Pass {neutral} to generate() in the job, and set {key(option)}.{neutral}."
@@ -92,7 +92,7 @@ def check_sampling(config: Config, model: Model) -> list[str]:
 
 def _neutral(config: Config) -> dict[str, Any]:
     """An engine from elsewhere is taken to read the file if it is given either option."""
-    if limits := limits_of(config.generation.engine):
+    if limits := limits_of(config.generation.harness):
         return limits.neutral
     every = (
         engine_limits().values() if config.generation.options.keys() & {SOURCE, OVERRIDE} else ()

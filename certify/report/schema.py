@@ -180,7 +180,7 @@ class Provenance(Record):
 class Report(Record):
     schema_version: Literal[1]
     rules_version: Literal[1, 2] = 1  # Of the rules that gave the verdict.
-    kind: Literal["run", "dump"]
+    kind: Literal["run", "server", "dump"]
     created: str
     verdict: Verdict
     reasons: list[str]  # Why the verdict is not CERTIFIED.

@@ -36,7 +36,8 @@ class Generated:
         if router_replay and self.outcome.routing is None:
             raise Inconclusive("generation reported no routing to replay")
         replay = self.outcome.routing if router_replay else None
-        return Job(requests, self.scenario.sampling, self.scenario.scoring, replay=replay)
+        sampling = self.scenario.returned or self.scenario.sampling
+        return Job(requests, sampling, self.scenario.scoring, replay=replay)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Exchange:
     unmet: list[str]
 
     def pairs(self, scenario: int, step: int) -> list[Pair]:
-        return list(_pair_up(self.scoring_job, self.generated, self.scored, scenario, step))
+        pairs = _pair_up(self.scoring_job, self.generated, self.scored, scenario, step)
+        return list(map(_as_a_server_shows, pairs) if self.scenario.returned else pairs)
 
     def routing_flips(self) -> tuple[int, int]:
         """How many choices of experts both sides reported, and how many of those differ."""
@@ -64,7 +66,8 @@ class Exchange:
     def describe(self) -> dict[str, Any]:
         """The scenario's entry in the report, less what follows from the evidence."""
         outcomes: dict[Role, Outcome] = {"generation": self.generated, "training": self.scored}
-        expectations = [DECODED] * (not self.scenario.generation.prompt_logprobs)
+        unseen = self.scenario.generation.prompt_logprobs or self.scenario.returned
+        expectations = [DECODED] * (not unseen)
         expectations += [TEACHER_FORCED, *self.scenario.expectations]
         unmet = [it.complaint for it in expectations if not it.holds(outcomes[it.role].activity)]
         observed = {role: _summary(outcome) for role, outcome in outcomes.items()}
@@ -85,6 +88,8 @@ class Generator:
         job = Job(requests, scenario.sampling, scenario.generation)
         outcome = run_scenario(side, Harness.generate, job, scenario)
         unmet = scenario.audit(outcome)
+        if scenario.returned:  # A server's draws are its own affair.
+            return Generated(scenario, job, outcome, unmet)
         for request, completion in zip(requests, outcome.completions, strict=True):
             first = self.sampled.setdefault(request.id, tuple(completion.tokens.tolist()))
             shared = common_prefix(np.array(first), completion.tokens)
@@ -127,8 +132,16 @@ def _pair_up(job: Job, first: Merged, second: Merged, scenario: int, step: int) 
     yield from (replace(pairs[index], training=other) for index, other in second.dissent)
 
 
+def _as_a_server_shows(pair: Pair) -> Pair:
+    """Of the trainer's results, only the logprob that it scored in the server's manner."""
+    scored = pair.training
+    shown = replace(scored, logprobs=scored.processed, digests=np.zeros_like(scored.digests))
+    return replace(pair, training=shown)
+
+
 def _summary(outcome: Outcome) -> dict[str, Any]:
-    launches = outcome.activity.launches
+    if not (launches := outcome.activity.launches):
+        return dict(outcome.activity.events)
     summary = {
         "forward_passes": len(launches),
         "decode_steps": sum(launch.decode for launch in launches),

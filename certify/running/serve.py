@@ -1,7 +1,7 @@
 """A worker process: hold named objects, and call their methods as the controller asks.
 
 A request is the arguments of `answer`. It gets any number of ("progress", tokens), and
-then ("result", value), ("refused", message) or ("crashed", message).
+then ("result", value), or "refused", "inconclusive" or "crashed" with a message.
 """
 
 import faulthandler
@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from certify.core.errors import UsageError
+from certify.core.errors import Inconclusive, UsageError
 from certify.protocol import Setup, SideFacts
 from certify.report.checkout import Checkout
 from certify.report.imports import loaded_modules, trace_imports
@@ -73,7 +73,7 @@ class Server:
     def open_harness(self, setup: Setup) -> object:
         """Return its capabilities, if it has any."""
         self._setups[setup.role] = setup
-        harness = find("certify.harnesses", setup.side.engine)(setup, self.progress)
+        harness = find("certify.harnesses", setup.side.harness)(setup, self.progress)
         self.targets[setup.role] = harness
         return getattr(harness, "capabilities", None)
 
@@ -114,6 +114,8 @@ class Server:
                 self.connection.send(("result", result))
             except UsageError as error:
                 self.connection.send(("refused", str(error)))
+            except Inconclusive as error:
+                self.connection.send(("inconclusive", str(error)))
             except Exception as error:
                 traceback.print_exc()
                 self.connection.send(("crashed", f"{type(error).__name__}: {error}"))

@@ -138,14 +138,14 @@ class Sides:
             check_capabilities(self.config, role, can)
             self.capabilities[role] = can
         for role in roles:
-            for _ in range(1, self.config.side(role).layout.ranks):
+            for _ in range(1, self.config.side(role).workers):
                 self._add_rank(self.open[role], role, group)
         for role in roles:
             self.open[role].gather(self.open[role].workers[1:])
 
     def _add_rank(self, side: Ranks[Harness], role: Role, group: int) -> None:
         settings, index = self.config.side(role), len(side.workers)
-        count = settings.layout.ranks
+        count = settings.workers
         host: Role = "training" if self.colocated else role
         seats = self._seats(host)
         seat = seats[index]
@@ -165,7 +165,7 @@ class Sides:
 
     def _seats(self, role: Role) -> list[Seat]:
         hosts: list[Role] = ["training"] if self.colocated else ["training", "generation"]
-        sizes = [self.config.side(host).layout.ranks for host in hosts]
+        sizes = [self.config.side(host).workers for host in hosts]
         return self.launchers.seats(sizes, self.together)[hosts.index(role)]
 
     def _side(self, name: str, workers: list[Worker]) -> Ranks[Any]:

@@ -1,5 +1,6 @@
 """Refuse a setting that would otherwise be ignored, before any model loads."""
 
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -21,6 +22,11 @@ def check_config(config: Config, probe: bool = True) -> None:
             "precision.first_layers_bf16 and last_layers_bf16 exempt layers from a recipe, but "
             "precision.recipe is not set. Set it, or leave them at 0."
         )
+    if config.training.url is not None:
+        raise UsageError("training.url is not supported: a server only generates. Remove it.")
+    if config.generation.url is not None:
+        _check_url(config.generation.url)
+        _require("placement", config.placement, ["dedicated"], "generation.url")
     if config.placement == "colocated":
         _check_colocated(config)
     for role in ROLES:
@@ -31,7 +37,7 @@ def check_config(config: Config, probe: bool = True) -> None:
 
 def check_capabilities(config: Config, role: Role, can: Capabilities) -> None:
     side = config.side(role)
-    engine = f"{role}.engine={side.engine}"
+    engine = f"{role}.url" if side.url else f"{role}.engine={side.engine}"
     if role not in can.roles:
         raise UsageError(f"{engine} can only be used for {' and '.join(can.roles)}.")
     _require(f"{role}.stack", side.stack, can.stacks, engine)
@@ -71,6 +77,18 @@ def check_prompt(
             f"{where} has {len(tokens)} tokens, and with sampling.max_new_tokens={new} it "
             f"outgrows the model's context of {context}. Shorten either."
         )
+
+
+def _check_url(url: str) -> None:
+    """The message leaves the URL out, since it may hold a secret."""
+    if re.search("[@?#]", url):
+        raise UsageError(
+            "generation.url has credentials or a query, which would go into the report. Remove "
+            "them, and put the API key in CERTIFY_SERVER_API_KEY."
+        )
+    match = re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:(\d{1,5}))?(/[!-~]*)?", url)
+    if not match or int(match[3] or 0) >= 2**16:
+        raise UsageError("generation.url is no HTTP address. Write it as http://127.0.0.1:8000.")
 
 
 def _check_layout(role: Role, layout: Layout) -> None:

@@ -51,6 +51,8 @@ class Worker:
             raise self.death() from None
         if kind == "refused":
             raise UsageError(value)
+        if kind == "inconclusive":
+            raise Inconclusive(value)
         if kind == "crashed":
             raise self.failure(f"crashed with {' '.join(value.split())[:400]}")
         return kind, value

@@ -28,6 +28,7 @@ class Scenario:
     tied_routers: bool = False  # On both sides, experts' router rows are equal in groups.
     # For what only generation's results can show: it returns the complaints.
     audit: Callable[[Outcome], list[str]] = lambda outcome: []
+    returned: Sampling | None = None  # For a server: what its one kind of logprob has been through.
 
 
 @dataclass

@@ -53,11 +53,11 @@ class AskedRun:
         return cls(config, digests)
 
     def differences(self, report: Report) -> Iterator[str]:
-        if report.kind != "run":
+        if report.kind == "dump":
             yield f"a report of kind {report.kind} has no run's config to compare"
             return
         device = self.config.device
-        if device not in ("auto", report.scope.device):
+        if device not in ("auto", (report.scope.device or "").removesuffix("+server")):
             yield f"the run's device was {report.scope.device}, and the config asks for {device}"
         # A file with the same contents may have any name.
         ignored = NOT_COMPARED | {key.removeprefix("config.") for key in self.digests}
@@ -76,7 +76,7 @@ class AskedRun:
 
 def ran_config(report: Report) -> dict[str, Any]:
     """A key that an older report lacks did not exist yet, and so had its default."""
-    if report.kind != "run":
+    if report.kind == "dump":
         return report.config
     return merge(Config().model_dump(mode="json"), report.config)
 

@@ -23,7 +23,9 @@ def require_consistent(report: Report) -> None:
 def _contradictions(report: Report) -> Iterator[str]:
     if (report.verdict == "CERTIFIED") == bool(report.reasons):
         yield f"the verdict is {report.verdict}, with {len(report.reasons)} reasons against it"
-    if report.kind == "run":
+    if (report.kind == "server") != (report.setting("generation.url") is not None):
+        yield f"the kind is {report.kind}, which does not go with config.generation.url"
+    if report.kind != "dump":
         yield from _devices(report)
         yield from _suite(report)
         yield from _substitutions(report)
@@ -46,7 +48,7 @@ def _devices(report: Report) -> Iterator[str]:
     ran = "+".join(sorted({side.device for side in report.sides.values()})) or None
     if device != ran:
         yield f"scope.device is {device}, and the sides ran on {ran}"
-    if ran and asked not in (None, "auto", ran):
+    if ran and asked not in (None, "auto", ran.removesuffix("+server")):
         yield f"config.device is {asked}, and the sides ran on {ran}"
     for role, side in report.sides.items():
         if side.device == "cuda" and any("cpu" in rank.split() for rank in side.ranks):
@@ -56,7 +58,7 @@ def _devices(report: Report) -> Iterator[str]:
         except ValidationError:
             yield f"config.{role}.layout is no layout"
             continue
-        if side.ranks and len(side.ranks) != ranks:
+        if side.ranks and side.device != "server" and len(side.ranks) != ranks:
             yield f"config.{role}.layout has {ranks} ranks, and {len(side.ranks)} ran"
 
 

@@ -70,7 +70,13 @@ class Gate:
         # WITHIN_TOLERANCE lowers the bar, which a CERTIFIED report still clears.
         requirements = [each for each in self.requirements if each != TOLERATED]
         if all(each.path != "kind" for each in requirements):
-            requirements.append(Requirement("kind", "run"))
+            if report.kind == "server":
+                found.append(
+                    "the report is of a running server, whose weights and code were not seen. "
+                    "To accept it, pass --require kind=server"
+                )
+            else:
+                requirements.append(Requirement("kind", "run"))
         document = report.model_dump()
         for requirement in requirements:
             found += requirement.unmet(document)

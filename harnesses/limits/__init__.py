@@ -9,7 +9,7 @@ from types import ModuleType
 
 from certify.core.resolved import Finding
 from certify.protocol import Capabilities, Setup
-from harnesses.limits import fsdp, megatron, megatron_rules, transformers, vllm
+from harnesses.limits import fsdp, megatron, megatron_rules, server, sglang, transformers, vllm
 from harnesses.limits.models import check_layers
 from harnesses.limits.replacements import check_replacements
 
@@ -51,6 +51,8 @@ class Limits:
 ENGINES = {
     "fsdp": Limits(fsdp, lambda _: fsdp.CAPABILITIES),
     "megatron": Limits(megatron, megatron.capabilities, rules=megatron_rules.rules),
+    "server": Limits(server, lambda _: server.CAPABILITIES),
+    "sglang": Limits(sglang, lambda _: sglang.CAPABILITIES),
     "transformers": Limits(transformers, lambda _: transformers.CAPABILITIES, transformers.NEUTRAL),
     "vllm": Limits(vllm, lambda _: vllm.CAPABILITIES, vllm.NEUTRAL, vllm.OPT_OUT),
 }

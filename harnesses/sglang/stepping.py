@@ -10,7 +10,7 @@ import torch
 from sglang.srt.managers.io_struct import BatchTokenIDOutput, TokenizedGenerateReqInput
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from certify.protocol import Completion, Launch, Progress, Request
+from certify.protocol import Completion, Launch, Progress
 from harnesses.common.readout import PAST_A_STOP, Readout, row_digests
 from harnesses.common.recorder import Recorder
 from harnesses.sglang.logprobs import returns_raw
@@ -161,11 +161,12 @@ class Stepper:
             self.returned[int(name)] += zip(ids[row], values[row], strict=True)
 
     def _completion(self, index: int) -> Completion:
-        request: Request = self.job.requests[index]
+        request = self.job.requests[index]
         seen, returned, sampling = self.seen[index], self.returned[index], self.job.sampling
         prompted = self.job.schedule.prompt_logprobs
         if prompted:
-            seen.tokens[:], returned = request.forced, returned[len(request.prompt) :]
+            start = len(request.prompt)
+            seen.tokens[:], returned = request.sequence[start:], returned[start:]
         if [token for token, _ in returned] != seen.tokens.tolist():
             raise RuntimeError(
                 f"SGLang returned other tokens than were drawn for request {request.id}"

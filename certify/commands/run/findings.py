@@ -93,6 +93,7 @@ class Findings:
             notes.append(f"{len(ranks)} ranks {why}, and use gloo instead of NCCL")
         self.substitutions += [f"{role}: {text}" for text in notes]
         self.unlike_a_job += [f"{role}: {text}" for facts in every for text in facts.unlike_a_job]
+        self.not_covered |= every[-1].not_covered
         self.imports[role] = [it for facts in every for it in facts.imports.values()]
         self.sides[role] = schema.SideRecord(
             device="+".join(sorted({facts.device for facts in every})),
@@ -117,7 +118,7 @@ class Findings:
         report = build_report(
             evidence,
             self.scenarios,
-            kind="run",
+            kind="run" if self.config.generation.url is None else "server",
             error=self.error,
             scope=schema.Scope(
                 device="+".join(sorted({side.device for side in self.sides.values()})) or None,

@@ -29,6 +29,7 @@ from certify.running.serve import Server
 from certify.running.sides import Sides
 from certify.scenarios.expectations import WITH_GRADIENTS
 from certify.scenarios.scenario import Plan, Scenario, Workload
+from certify.scenarios.server import server_plan
 from certify.scenarios.suites import SUITES
 from certify.scenarios.timing import check_workload
 
@@ -44,11 +45,13 @@ class Pipeline:
         self.step = 0
         self.exchanges: list[Exchange] = []  # Those of the current weights.
         self.explained = not self.config.explain or self.config.tolerance is not None
+        self.explained |= self.config.generation.url is not None  # A server cannot be traced.
 
     def run(self) -> None:
         with self.display.stage("starting the engines"):
             workload = self._start()
-        plan = SUITES[self.config.suite](workload)
+        suite, remote = self.config.suite, workload.capabilities["generation"].remote
+        plan = server_plan(workload, suite) if remote else SUITES[suite](workload)
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
         reference = self.sides.reference

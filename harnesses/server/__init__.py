@@ -1,0 +1,1 @@
+"""A running vLLM or SGLang server, for `generation.url`. Nothing here imports torch."""
