@@ -28,6 +28,11 @@ def resolve(
 ) -> Resolved:
     """The same, but a recipe's unsupported keys are findings. `arguments` are its framework's."""
     path = None if config is None else _locate(config)
+    if path and path.suffix == ".sh":
+        raise UsageError(
+            f"{path} is a script, and certify runs none. Pass the arguments of its last command "
+            "after --, with --framework."
+        )
     tree, places = ({}, {}) if path is None else read_file(path)
     # Among a framework's flags, one of our overrides would pass for a flag's value.
     ours = [word for word in arguments if "=" in word and is_ours(override_key(word))]

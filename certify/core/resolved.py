@@ -94,6 +94,7 @@ class Resolved:
         named = {
             setting.key: setting
             for name, setting in self.settings.items()
+            if not (name.endswith(".stack") and setting.place == DEFAULT)
             if setting.key != name and {name, name.partition(".options.")[2] or name} & words
         }
         return "".join(f" In the recipe, see {key} ({it.place})." for key, it in named.items())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from certify.config.build import build_config, settings_of
 from certify.core.maps import find, leaves, merge
-from certify.core.resolved import ARITHMETIC, Resolved, Setting
+from certify.core.resolved import Resolved, Setting
 from certify.core.schema import ROLES, Config, Precision
 from certify.core.wording import spelt
 from certify.frameworks.common.draft import OUR_KERNELS, Draft
@@ -29,9 +29,7 @@ def complete(draft: Draft) -> Config:
         draft.unsupported(router, "a router in the model's own dtype", "fp32")
     if experts:
         _expert_layouts(draft, config)
-    config = configured(draft)
-    _colocated_layouts(draft, config)
-    _whole_experts(draft, config)
+    _colocated_layouts(draft, configured(draft))
     if "stock" not in (config.generation.stack, config.training.stack):
         for reason in draft.left_out:
             problem = "A run would go without it, and pass where the job does not."
@@ -82,15 +80,6 @@ def _expert_layouts(draft: Draft, config: Config) -> None:
             draft.put(key, replace(split, value=max(1, side.layout.tp // side.layout.ep)))
         elif (given := draft.settings.get(key)) and given.value is None:
             draft.put(key, replace(given, value=side.layout.tp))
-
-
-def _whole_experts(draft: Draft, config: Config) -> None:
-    layout, whole = config.generation.layout, config.training.engine in ("fsdp", "transformers")
-    if whole and layout.etp > 1 and (split := draft.settings.get("generation.layout.tp")):
-        problem = "Generation splits each expert over its ranks, and this trainer cannot follow."
-        spread = draft.settings.get("generation.layout.ep")
-        key, size = (spread.key, layout.tp) if spread else (split.key, 1)
-        draft.add("reason", split, problem, draft.recipe.fix(key, size), ARITHMETIC)
 
 
 def _colocated_layouts(draft: Draft, config: Config) -> None:

@@ -58,14 +58,23 @@ def sampling(draft: Draft, settings: dict[str, Setting], length: Setting) -> Non
         draft.stand_in(SIZED, {length.key.rpartition(".")[2]: length})
 
 
-def switched_stack(engine: str, variables: KeyReader) -> Setting | None:
-    """The stack that the variables switch on. It takes them out."""
+def switched_stacks(engine: str, variables: KeyReader) -> list[Setting]:
+    """The stacks that the variables switch on. It takes them out."""
     switches = SWITCHES.get(engine, {})
     given = variables.given(switches)
     variables.skip(SLICES)
     variables.keys = {name: it for name, it in variables.keys.items() if name not in variables.read}
-    on = (replace(it, value=switches[name]) for name, it in given.items() if str(it.value) != "0")
-    return next(on, None)
+    return [replace(it, value=switches[name]) for name, it in given.items() if str(it.value) != "0"]
+
+
+def choose_stack(draft: Draft, switched: list[Setting], stock: str = "generation.stack") -> None:
+    """`switched` has each stack that the job asks for, and `stock` is the key to ask by."""
+    ours = [it for it in switched if it.value == "invariant"]
+    draft.put("generation.stack", [*ours, *switched, Setting("stock", stock)][0])
+    for setting in switched if ours else ():
+        if setting.value != "invariant":
+            problem = "certify's kernels refuse to start beside the engine's own invariant mode."
+            draft.obstacle(setting, problem, draft.recipe.fix(setting.key), "certify's plugins")
 
 
 def engine_arguments(draft: Draft, options: dict[str, Setting]) -> None:
@@ -79,7 +88,8 @@ def engine_arguments(draft: Draft, options: dict[str, Setting]) -> None:
     if state := options.get("mamba_ssm_cache_dtype"):
         draft.settings["generation.mamba_state"] = state
     draft.options("generation", options)
-    draft.options("generation", kernels, kernels=True)
+    # Where the job itself has our kernels, their plugin refuses these, and so must a run.
+    draft.options("generation", kernels, kernels=draft.overridden("generation.stack"))
     draft.stand_in(SIZED, sizes)
     draft.stand_in("no Mamba prefix is cached, in place of", mode)
 

@@ -128,6 +128,7 @@ def megatron_training(draft: Draft, section: KeyReader) -> None:
             draft.add("reason", peft, problem, draft.recipe.fix(peft.key, False), ARITHMETIC)
     draft.require_off(section.take("fp32_lm_head"), "an output layer in float32")
     draft.stand_in(BATCHED, section.given(["defer_fp32_logits"]))
+    draft.settings["training.defer_fp32_logits"] = section.take("defer_fp32_logits")
     if (graphs := section.take("cuda_graph_impl", "none")).value != "none":
         draft.unsupported(graphs, "CUDA graphs in training", "none")
     pipeline, dtype = section.take("pipeline_dtype"), draft.settings["training.dtype"]

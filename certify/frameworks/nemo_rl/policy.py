@@ -70,8 +70,17 @@ def read_policy(draft: Draft, recipe: Recipe) -> None:
         dtensor_training(draft, dtensor)
         draft.inactive(megatron, "Training runs on DTensor, not Megatron.", sources.BACK_ENDS)
     _generation(draft, policy.inner("generation"), megatron)
+    _own_worker(draft, policy.take("worker_extension_cls_fqn"))
     policy.skip(INERT)
     draft.finish(policy)
+
+
+def _own_worker(draft: Draft, worker: Setting) -> None:
+    if worker.value:
+        problem = "A run does not load this class, so it cannot see what that changes."
+        fix = f"If it calls {sources.SWITCH}, pass training.stack=invariant."
+        draft.add("caution", worker, problem, fix)
+        draft.stand_in("a run goes without", {worker.key: worker})
 
 
 def _model_changes(draft: Draft, policy: KeyReader) -> None:

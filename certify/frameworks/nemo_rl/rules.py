@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from certify.core.resolved import Finding, Resolved, Setting, must_set
+from certify.core.resolved import OUR_STACKS, Finding, Resolved, Setting, must_set
 from certify.frameworks.common.generation import LAGGING
 from certify.frameworks.nemo_rl import sources
 from certify.frameworks.nemo_rl.asynchrony import without_lag
@@ -19,6 +19,15 @@ class ResolvedRecipe(Resolved):
         section = "generation.mcore_generation_config" if own else "megatron_cfg"
         return f"policy.{section}.{option.replace('env.', 'env_vars.', 1)}"
 
+    def our_kernels(self) -> str:
+        if not self._has_a_switch():
+            return super().our_kernels()
+        return (
+            "Set policy.generation.vllm_cfg.env_vars.CERTIFY_VLLM_INVARIANT=1, and "
+            f"policy.worker_extension_cls_fqn to a worker that calls {sources.SWITCH}. To check "
+            f"or run that, pass {OUR_STACKS}."
+        )
+
     def as_written(self, setting: Setting) -> Setting:
         return replace(setting, value=True if setting.key.endswith(".enabled") else "fp8")
 
@@ -29,10 +38,15 @@ class ResolvedRecipe(Resolved):
     def own_rules(self) -> Iterator[Finding]:
         yield from unprocessed_logprobs(self)
         yield from _loop(self)
+        if self._has_a_switch() and self.config.training.stack == "invariant":
+            yield from _beyond_the_switch(self)
 
     def engine_rules(self) -> Iterator[Finding]:
         if self.config.training.engine == "megatron":
             yield from _megatron(self)
+
+    def _has_a_switch(self) -> bool:
+        return (self.config.generation.engine, self.config.training.engine) == ("vllm", "megatron")
 
     def _own_variables(self) -> bool:
         """Whether generation has a map of its own. A new one would replace training's."""
@@ -51,6 +65,16 @@ def unprocessed_logprobs(resolved: Resolved) -> Iterator[Finding]:
         if "zero_train_gen_mismatch" not in mode.place:
             fix += f", or set {mode.key}=processed_logprobs"
         yield Finding("reason", mode, problem, f"{fix}.", sources.LOGPROBS)
+
+
+def _beyond_the_switch(resolved: Resolved) -> Iterator[Finding]:
+    neutral: dict[str, object] = {"sampling.top_p": 1, "sampling.top_k": None}
+    if resolved.config.sampling.temperature != 1:
+        neutral["training.defer_fp32_logits"] = False
+    for name, value in neutral.items():
+        if (setting := resolved.get(name)).value not in (None, value):
+            problem = f"A run takes it, but in the job {sources.SWITCH} refuses it."
+            yield must_set("caution", setting, problem, value, "")
 
 
 def _loop(resolved: Resolved) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Where each rule comes from. NeMo RL's rules change between versions."""
 
+SWITCH = "harnesses.frameworks.nemo_rl.switch_on"
 INHERITANCE = "NeMo RL, nemo_rl/utils/config.py"
 GENERATION = "NeMo RL (August 2026), nemo_rl/models/generation/megatron/config.py"
 BACK_ENDS = "NeMo RL (August 2026), examples/configs/grpo_math_1B.yaml"

@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
-from certify.core.resolved import Setting
 from certify.frameworks.common.draft import Draft
-from certify.frameworks.common.generation import engine_arguments, passed_through, switched_stack
+from certify.frameworks.common.generation import (
+    choose_stack,
+    engine_arguments,
+    passed_through,
+    switched_stacks,
+)
 from certify.frameworks.common.recipe import KeyReader
 
 LAYOUT = {
@@ -32,8 +36,8 @@ INERT = (
 
 def vllm_generation(draft: Draft, section: KeyReader, arguments: KeyReader) -> None:
     variables = section.inner("env_vars")
-    stock = Setting("stock", f"{variables.home}.VLLM_BATCH_INVARIANT")
-    draft.put("generation.stack", switched_stack("vllm", variables) or stock)
+    switched = switched_stacks("vllm", variables)
+    choose_stack(draft, switched, f"{variables.home}.VLLM_BATCH_INVARIANT")
     draft.environment("generation", variables)
     for name, short in LAYOUT.items():
         draft.put(f"generation.layout.{short}", section.take(name, 1))

@@ -15,7 +15,9 @@ from certify.frameworks.common.training import (
 
 SLIME = "slime (August 2026), slime/utils/arguments.py"
 MODULE = "harnesses.frameworks.slime"
+OURS = f"what {MODULE} covers"
 HOOKS = {
+    "custom_megatron_init_path": f"{MODULE}.init",
     "custom_megatron_before_log_prob_hook_path": f"{MODULE}.before_log_prob",
     "custom_megatron_before_train_step_hook_path": f"{MODULE}.before_train_step",
 }
@@ -75,7 +77,6 @@ def read_trainer(draft: Draft, flags: KeyReader) -> None:
     for what, names in {
         BATCHED: flags.matching(BATCHING),
         "the weights of --hf-checkpoint stand in for": ["load", "ref_load"],
-        "a run goes without": ["custom_megatron_init_path"],
     }.items():
         draft.stand_in(what, {it.key: it for it in flags.given(names).values()})
     draft.put("router_replay", flags.flag("use_rollout_routing_replay"))
@@ -87,12 +88,17 @@ def _stack(draft: Draft, flags: KeyReader) -> Setting:
     ours = [name for name, it in hooks.items() if it.value == HOOKS[name]]
     for name, setting in hooks.items():
         if name not in ours and ours:
-            problem = "With one hook alone, scoring and the training step run other kernels."
-            draft.obstacle(setting, problem, draft.recipe.fix(setting.key, HOOKS[name]), SLIME)
+            problem = "certify's kernels need all three hooks."
+            draft.obstacle(setting, problem, draft.recipe.fix(setting.key, HOOKS[name]), OURS)
         elif name not in ours and setting.value:
             draft.stand_in("a run goes without", {setting.key: setting})
     native = flags.flag("batch_invariant_mode")
     if ours:
+        for setting in native, flags.flag("allgather_cp"):
+            if setting.value:
+                draft.obstacle(
+                    setting, f"{MODULE} does not cover it.", draft.recipe.fix(setting.key), OURS
+                )
         return replace(hooks[ours[0]], value="invariant")
     return replace(native, value="native" if native.value else "stock")
 

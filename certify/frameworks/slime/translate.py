@@ -6,7 +6,6 @@ from typing import Any
 from certify.config.tree import is_ours
 from certify.core.errors import UsageError
 from certify.core.resolved import Resolved, Setting
-from certify.core.wording import spelt
 from certify.frameworks.base import Launch
 from certify.frameworks.common.arguments import Arguments
 from certify.frameworks.common.assemble import assemble, complete
@@ -15,6 +14,7 @@ from certify.frameworks.common.generation import (
     APART,
     LAGGING,
     SAME_WEIGHTS,
+    choose_stack,
     engine_arguments,
     passed_through,
     sampling,
@@ -22,7 +22,7 @@ from certify.frameworks.common.generation import (
 from certify.frameworks.common.recipe import ABSENT, KeyReader, Recipe
 from certify.frameworks.slime.flags import INERT
 from certify.frameworks.slime.shape import read_shape
-from certify.frameworks.slime.trainer import HOOKS, SLIME, read_trainer
+from certify.frameworks.slime.trainer import HOOKS, MODULE, OURS, SLIME, read_trainer
 
 SGLANG = "sglang_"
 LISTS = ("sglang_cuda_graph_bs",)
@@ -87,18 +87,14 @@ def _generation(draft: Draft, flags: KeyReader) -> None:
     options = {k.removeprefix(SGLANG): it for k, it in passed_through(server, SGLANG).items()}
     flags.read |= set(names)
     native = options.pop("enable_deterministic_inference", None)
-    stack = Setting("stock", "generation.stack")
+    switched = [replace(native, value="native")] if native and native.value else []
     if (training := draft.settings["training.stack"]).value == "invariant":
-        stack = training
+        switched.append(training)
         problem = "SGLang's switch is a variable, which no flag shows. A run takes it to be set."
         fix = "Set CERTIFY_SGLANG_INVARIANT=1 in the job's runtime environment."
         draft.add("caution", training, problem, fix)
         draft.notes.append("SGLang is taken to start with CERTIFY_SGLANG_INVARIANT=1")
-        if native:
-            options["enable_deterministic_inference"] = native
-    elif native and native.value:
-        stack = replace(native, value="native")
-    draft.put("generation.stack", stack)
+    choose_stack(draft, switched)
     draft.put("generation.layout.tp", flags.take("rollout_num_gpus_per_engine", 1))
     for name in "ep_size", "expert_parallel_size":
         if name in options:
@@ -120,8 +116,12 @@ def _sampling(draft: Draft, flags: KeyReader) -> None:
     draft.stand_in(SIZED, {it.key: it for it in lengths.values()})
     for name, neutral in ("top_p", 1), ("top_k", -1):
         if name in given and (setting := given[name]).value != neutral:
-            problem = f"Whether each side renormalises after {name} depends on slime's version."
-            draft.add("caution", setting, problem, f"Set {setting.key}={spelt(neutral)}.", SLIME)
+            fix = draft.recipe.fix(setting.key, neutral)
+            if draft.settings["training.stack"].value == "invariant":
+                draft.obstacle(setting, f"{MODULE} scores with no {name}.", fix, OURS)
+            else:
+                problem = f"Whether each side renormalises after {name} depends on slime's version."
+                draft.add("caution", setting, problem, fix, SLIME)
     draft.stand_in("a run goes without", {it.key: it for it in flags.given(CUSTOM).values()})
 
 

@@ -14,10 +14,11 @@ from certify.frameworks.common.assemble import assemble, complete
 from certify.frameworks.common.draft import SIZED, Draft
 from certify.frameworks.common.generation import (
     APART,
+    choose_stack,
     engine_arguments,
     own_sampling,
     sampling,
-    switched_stack,
+    switched_stacks,
 )
 from certify.frameworks.common.recipe import KeyReader, Recipe
 from certify.frameworks.common.training import TEXT
@@ -64,10 +65,10 @@ def translate(launch: Launch) -> Resolved:
     draft.put("model.name", name)
     options = read_trainer(draft, keys)
     variables = keys.inner("env")
-    switched = switched_stack("vllm", variables)
+    switched = switched_stacks("vllm", variables)
     if (vllm := keys.flag("use_vllm")).value:
         draft.put("generation.engine", Setting("vllm", "generation.engine", vllm.place))
-        draft.put("generation.stack", switched or Setting("stock", "generation.stack"))
+        choose_stack(draft, switched)
         _vllm(draft, keys)
     else:
         _transformers(draft, keys, options)

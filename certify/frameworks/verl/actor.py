@@ -159,7 +159,9 @@ def _fsdp(draft: Draft, section: KeyReader, actor: KeyReader, attention: Setting
     fsdp_size(draft, "cp", old if old.value > 1 else new)
     precision = section.inner("mixed_precision")
     dtype = draft.settings["training.dtype"] = long_dtype(precision.take("param_dtype", "bf16"))
-    precision.skip(["buffer_dtype", "reduce_dtype"])
+    if (buffers := long_dtype(precision.take("buffer_dtype", "fp32"))).value != "float32":
+        draft.unsupported(buffers, "buffers, such as RoPE's frequencies, below float32", "fp32")
+    precision.skip(["reduce_dtype"])
     draft.finish(precision)
     if (unused := long_dtype(section.take("dtype", "bf16"))).value not in ("bfloat16", dtype.value):
         why = f"FSDP computes in mixed_precision.param_dtype, which is {dtype.value}."

@@ -7,6 +7,7 @@ from certify.core.resolved import Setting
 from certify.frameworks.common.draft import BATCHED, Draft
 from certify.frameworks.common.generation import (
     APART,
+    choose_stack,
     engine_arguments,
     own_sampling,
     passed_through,
@@ -79,8 +80,8 @@ INERT = (
 )
 
 
-def read_rollout(draft: Draft, section: KeyReader, stack: Setting | None) -> None:
-    """`stack` is the one that the job switches on elsewhere."""
+def read_rollout(draft: Draft, section: KeyReader, switched: list[Setting]) -> None:
+    """`switched` has the stacks that the job switches on elsewhere."""
     if (engine := section.take("name")).value is None:
         raise UsageError(f"No engine is named. Set {engine.key} to vllm or sglang.")
     if (name := str(engine.value)) not in PASSED:
@@ -95,8 +96,8 @@ def read_rollout(draft: Draft, section: KeyReader, stack: Setting | None) -> Non
     # Each engine has its own switch for its invariant mode.
     switches = {"vllm": section.flag("full_determinism")}
     native = switches.get(name) or options.pop("enable_deterministic_inference", None)
-    own = replace(native, value="native") if native and native.value else None
-    draft.put("generation.stack", stack or own or Setting("stock", "generation.stack"))
+    own = [replace(native, value="native")] if native and native.value else []
+    choose_stack(draft, switched + own)
     if name == "vllm":
         options.setdefault("logprobs_mode", section.take("logprobs_mode", "processed_logprobs"))
         options.setdefault("enable_prefix_caching", section.flag("enable_prefix_caching", True))

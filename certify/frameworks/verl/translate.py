@@ -8,7 +8,7 @@ from certify.core.wording import suggestion
 from certify.frameworks.base import Launch
 from certify.frameworks.common.assemble import assemble, complete
 from certify.frameworks.common.draft import Draft
-from certify.frameworks.common.generation import LAGGING, SAME_WEIGHTS, switched_stack
+from certify.frameworks.common.generation import LAGGING, SAME_WEIGHTS, switched_stacks
 from certify.frameworks.common.recipe import KeyReader
 from certify.frameworks.verl.actor import read_actor
 from certify.frameworks.verl.composition import POLICY, VerlRecipe
@@ -53,10 +53,10 @@ def translate(launch: Launch) -> Resolved:
     hook = _hook(draft, model)
     variables = recipe.section("ray_kwargs.ray_init.runtime_env.env_vars")
     rollout = policy.inner("rollout")
-    switched = switched_stack(str(rollout.written("name").value), variables)
+    switched = switched_stacks(str(rollout.written("name").value), variables)
     draft.put("training.stack", hook or Setting("stock", "training.stack"))
     read_actor(draft, policy.inner("actor"), model)
-    read_rollout(draft, rollout, hook or switched)
+    read_rollout(draft, rollout, [hook, *switched] if hook else switched)
     draft.environment("generation", variables)
     draft.environment("training", variables)
     policy.skip(INERT)

@@ -54,6 +54,12 @@ def test_the_framework_must_be_known_and_fit_the_file(capsys, arguments, message
     assert (code, message in error) == (2, True)
 
 
+def test_a_script_is_not_taken_for_a_recipe(tmp_path, capsys):
+    (script := tmp_path / "train.sh").write_text("python3 train.py --lr 1")
+    code, _, error = certify(capsys, "check", script)
+    assert (code, "after --" in error) == (2, True)
+
+
 def test_without_a_framework_two_dashes_only_end_the_options(capsys):
     assert certify(capsys, "check", "--", "tiny-dense", "steps=1")[0] == 0
 

@@ -222,3 +222,21 @@ def test_the_jobs_own_arguments_are_no_departure():
     resolved = resolve(None, (), "nemo-rl", arguments)
     assert resolved.config.sampling.top_p == 0.5
     assert not any("top_p" in note for note in resolved.notes)
+
+
+def test_the_jobs_switch_is_read_and_its_limits_are_named():
+    switch = [
+        f"{VLLM}.env_vars.CERTIFY_VLLM_INVARIANT=1",
+        "policy.worker_extension_cls_fqn=my.Worker",
+    ]
+    job = [ON_VLLM, *switch, "policy.generation.top_p=0.9", "training.stack=invariant"]
+    resolved = resolve(str(BASE), job)
+    assert (resolved.config.generation.stack, resolved.config.generation.environment) == (
+        "invariant",
+        {},
+    )
+    findings = [(it.kind, it.setting.key) for it in (*resolved.findings, *resolved.own_rules())]
+    assert findings == [
+        ("caution", "policy.worker_extension_cls_fqn"),
+        ("caution", "policy.generation.top_p"),
+    ]

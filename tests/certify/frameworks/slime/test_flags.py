@@ -39,6 +39,11 @@ def test_the_fix_for_stock_kernels_is_slimes_own_flags(capsys):
     found = check(capsys, "slime", [*JOB, *hooks(capsys), "--context-parallel-size", "2"])[1]
     stacks = [found["config"][role]["stack"] for role in ("generation", "training")]
     assert (stacks, found["reasons"]) == (["invariant"] * 2, [])
+    for flags, key in (
+        (hooks(capsys)[2:], "--custom-megatron-init-path"),
+        ([*hooks(capsys), "--rollout-top-p", "0.9"], "--rollout-top-p"),
+    ):
+        assert [it["key"] for it in check(capsys, "slime", [*JOB, *flags])[1]["reasons"]] == [key]
 
 
 def test_a_flag_that_contradicts_config_json_is_a_reason(tmp_path, capsys):

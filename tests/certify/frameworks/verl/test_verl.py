@@ -50,7 +50,6 @@ def test_the_fix_for_stock_kernels_is_verls_own_override(capsys):
         ([f"{MODEL}.use_fused_kernels=True"], f"{MODEL}.use_fused_kernels"),
         ([f"{ROLLOUT}.top_p=0.9"], f"{ROLLOUT}.top_p"),
         ([f"{MODEL}.use_liger=True"], f"{MODEL}.use_liger"),
-        ([f"{MODEL}.path=tiny-moe"], f"{ROLLOUT}.tensor_model_parallel_size"),
         ([f"{ROLLOUT}.dtype=float16"], f"{ROLLOUT}.dtype"),
         ([f"{ROLLOUT}.calculate_log_probs=False"], f"{ROLLOUT}.calculate_log_probs"),
         (
@@ -72,6 +71,14 @@ def test_a_run_that_would_pass_where_the_job_does_not_is_refused(capsys):
     assert check(capsys, "verl", unmerged)[1]["unsupported"] == []
     [refusal] = check(capsys, "verl", [*unmerged, HOOK])[1]["unsupported"]
     assert refusal["key"] == f"{MODEL}.lora.merge"
+
+
+@pytest.mark.parametrize(
+    "key", ["full_determinism=true", "engine_kwargs.vllm.attention_backend=FLASH_ATTN"]
+)
+def test_what_the_jobs_plugin_would_refuse_is_refused(capsys, key):
+    [refusal] = check(capsys, "verl", [*JOB, HOOK, f"+{ROLLOUT}.{key}"])[1]["unsupported"]
+    assert refusal["key"] == f"{ROLLOUT}.{key.partition('=')[0]}"
 
 
 def test_ulysses_lora_and_megatrons_layout_are_honoured():
@@ -96,6 +103,7 @@ def test_ulysses_lora_and_megatrons_layout_are_honoured():
 NUMERICS = {
     "dp": [
         f"{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp16",
+        f"{ACTOR}.fsdp_config.mixed_precision.buffer_dtype=bf16",
         f"{ACTOR}.fsdp_config.dtype=float16",
         f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2",
         f"{ACTOR}.fsdp_config.qat.enable=true",
