@@ -108,7 +108,7 @@ class Refusals:
     def _engine(self, role: Role) -> None:
         config, side, key = self.config, self.config.side(role), f"{role}.engine"
         _require_engine(side.engine)
-        if (limits := limits_of(side.engine)) is None:
+        if (limits := limits_of(side.harness)) is None:
             problem = f"Only a run can ask {side.engine} what it supports."
             self._add("caution", self.resolved.settings[key], problem)
             return
