@@ -145,7 +145,7 @@ class _Chunked(torch.autograd.Function):
             rows = x[places].requires_grad_()
             with torch.enable_grad():
                 results = ctx.scorer(places, rows, head)
-            leaves = [rows, head] if trained else [rows]
+            leaves: list[Any] = [rows, head] if trained else [rows]
             found = torch.autograd.grad(results, leaves, ctx.scorer.own(grad[places]))
             of_x[places] = found[0]
             if of_head is not None:

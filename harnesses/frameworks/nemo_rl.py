@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,9 +23,8 @@ _seams = Seams(lambda: "This NeMo RL", "Call harnesses.training.token_logprobs i
 
 def switch_on(model: Any, policy: Mapping[str, Any]) -> None:
     """Call it at the end of the worker's `__init__`, with its `model` and its `cfg`."""
-    from nemo_rl.distributed import model_utils
-    from nemo_rl.models.megatron import train
-
+    model_utils = import_module("nemo_rl.distributed.model_utils")
+    train = import_module("nemo_rl.models.megatron.train")
     for name, function in prepare(model, policy).items():
         _seams.replace(model_utils, name, SimpleNamespace(apply=function))
     _seams.replace(train, "apply_temperature_scaling", scale)

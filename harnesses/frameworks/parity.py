@@ -66,7 +66,7 @@ def evidence(
     model: Any, tokens: Tensor, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> str:
     """For `vllm.inspection.explain`. Call it on every rank, under the job's autocast."""
-    spec, digests = spec_of(coverage.unwrap(model).config), {}
+    spec, digests = spec_of(coverage.unwrap(model).config), dict[str, int]()
     for name, tensor in weights:
         rounded = tensor if name.endswith("e_score_correction_bias") else tensor.to(dtype)
         parts = checkpoint_parts(spec.names, name, tensor.shape)

@@ -108,7 +108,7 @@ class TransformersHarness(TorchHarness):
 
     def score(self, job: Job) -> Outcome:
         self.network.train()
-        first_layer, completions = self.network.base_model.layers[0], {}
+        first_layer, completions = self.network.base_model.layers[0], dict[int, Completion]()
         with self.recording(job) as recorder, scoring(job, first_layer):
             for batch in self._batches(job):
                 completions |= self._teacher_force(recorder, batch)[0]

@@ -91,4 +91,8 @@ def _uncached(impl: Any, *operands: Tensor) -> Tensor:
     return impl.attend(q.new_empty(q.shape), q, k, v, batch, impl.scale).flatten(1)
 
 
-METHODS = {coverage.METHOD: coverage.worker_gaps, REQUIRE: require, EXPLAIN: explain}
+METHODS: dict[str, Any] = {
+    coverage.METHOD: coverage.worker_gaps,
+    REQUIRE: require,
+    EXPLAIN: explain,
+}
