@@ -10,6 +10,7 @@ from certify.protocol import UsageError
 # By distribution. environments/ pins those that constraints.txt does not.
 TESTED = {
     "megatron-core": ("0.18.2", "0.20.1", "0.21.0"),
+    "sglang": ("1.0.1",),
     "transformers": ("5.5.3", "5.9.0", "5.25.1", "5.27.1"),
     "vllm": ("0.24.0", "0.26.0", "0.35.0", "0.36.0"),
 }

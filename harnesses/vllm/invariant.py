@@ -15,7 +15,7 @@ from harnesses.kernels import Kernels
 from harnesses.limits.models import check_invariant, check_tensor_parallel
 from harnesses.limits.releases import naming_seams
 from harnesses.models.architecture import spec_of
-from harnesses.vllm import compat, coverage, logprobs
+from harnesses.vllm import compat, inspection, logprobs
 from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
 
 
@@ -47,7 +47,7 @@ def _attach() -> None:
 
     register_backend(AttentionBackendEnum.CUSTOM, "harnesses.vllm.attention.InvariantBackend")
     compat.wrap(EngineArgs, "create_engine_config", _configure)
-    compat.around_loading(_prepare, _install, **{coverage.METHOD: coverage.worker_gaps})
+    compat.around_loading(_prepare, _install, **inspection.METHODS)
 
 
 @naming_seams("vllm")
