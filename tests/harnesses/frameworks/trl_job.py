@@ -22,6 +22,7 @@ def save_checkpoint(folder, kind):
     tokenizer = Tokenizer(models.WordLevel(words, "w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "w0", "eos_token": "w1", "unk_token": "w2"}
+    special["chat_template"] = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     build(kind).bfloat16().save_pretrained(folder)
     return str(folder)
