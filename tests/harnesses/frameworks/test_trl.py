@@ -1,5 +1,8 @@
 """TRL's real trainer and real vLLM, at TRL's float32 weights, autocast and left padding."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 
 from tests.harnesses.frameworks import trl_job
@@ -80,3 +83,14 @@ def test_a_job_that_differs_says_why(tmp_path, fault, cause):
 def test_what_cannot_be_bitwise_is_refused(tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
         apart(train, save_checkpoint(tmp_path, "qwen3"), **settings)
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
+def test_on_a_gpu_with_cuda_graphs(tmp_path, lora):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        job = pool.submit(train, save_checkpoint(tmp_path, "qwen3_moe"), lora=lora)
+        history, warnings = job.result()
+    counts = [(it["certify/compared"] > 0, it["certify/mismatched"]) for it in steps_of(history)]
+    assert counts == [(True, 0)] * 3 and not warnings

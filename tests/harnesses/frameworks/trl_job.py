@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from certify.protocol import Rank
 from harnesses.common import distributed
 from harnesses.vllm import compat
+from harnesses.vllm.settings import LOOPBACK, PRIVATE
 from tests.harnesses.transformers.test_own_job import build
 
 WORDS = 300  # Fewer than the model's vocabulary, as in real checkpoints.
@@ -45,6 +46,7 @@ def train(checkpoint, ours=True, lora=False, fault=None, **settings):
         MASTER_ADDR="127.0.0.1", MASTER_PORT="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
     )
     distributed.join(Rank(), torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
+    os.environ.update(PRIVATE | LOOPBACK)
     compat.inspect_models_in_process()
     logging.getLogger("harnesses").addHandler(warnings := BufferingHandler(100))
     usual = {
