@@ -33,6 +33,7 @@ TRAINER = """
     data.max_response_length=12 data.dataloader_num_workers=0 reward.num_workers=1
     trainer.n_gpus_per_node=1 trainer.total_training_steps=2 trainer.val_before_train=false
     trainer.logger=[file] +ray_kwargs.ray_init.include_dashboard=false
+    +actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=4000000000
     ray_kwargs.ray_init.num_cpus=32 transfer_queue.backend.SimpleStorage.num_data_storage_units=1
 """
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from logging.handlers import BufferingHandler
 
 import torch
@@ -38,6 +39,7 @@ def train(checkpoint, ours=True, lora=False, fault=None, **settings):
     import trl
     from datasets import Dataset
     from peft import LoraConfig
+    from trl.generation import vllm_generation
 
     from harnesses.frameworks.trl import GRPOTrainer
 
@@ -47,6 +49,8 @@ def train(checkpoint, ours=True, lora=False, fault=None, **settings):
     )
     distributed.join(Rank(), torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
     os.environ.update(PRIVATE | LOOPBACK)
+    # vLLM would size its cache by the card's free memory, which other tests change.
+    vllm_generation.LLM = partial(vllm_generation.LLM, kv_cache_memory_bytes=2**24)
     compat.inspect_models_in_process()
     logging.getLogger("harnesses").addHandler(warnings := BufferingHandler(100))
     usual = {

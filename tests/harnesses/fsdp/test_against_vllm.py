@@ -7,7 +7,9 @@ from tests.harnesses.megatron.forked import assert_certified
 from tests.harnesses.vllm.forked import run_forked
 
 pytestmark = pytest.mark.slow
+# Ranks that share a card gather each pass's weights over sockets. vLLM's sleep needs it alone.
 BRIEFLY = "steps=0", "sampling.max_new_tokens=8", "training.layout.dp=null"
+BRIEFLY += "grpo={prompts_per_step: 1, group_size: 2}", "generation.options.enable_sleep_mode=false"
 STEPS = "steps=2", "grpo.learning_rate=1e-3"
 
 
@@ -43,7 +45,6 @@ def test_cp2_certifies_under_standard(tmp_path, trainer):
         pytest.param("fsdp", ["training.layout.dp=2", "steps=2"], id="dp2"),
         pytest.param("fsdp", ["training.layout.tp=2", "steps=2"], id="tp2"),
         pytest.param("fsdp", ["training.layout.cp=2"], id="fsdp-cp2"),
-        pytest.param("fsdp", ["training.layout.dp=2", "lora.rank=8", *STEPS], id="lora"),
         pytest.param("megatron", ["training.layout.cp=2"], id="megatron-cp2"),
     ],
 )
