@@ -134,10 +134,10 @@ class Sglang(Api):
         return {key: it for key, it in page.json().items() if key in self.SHOWN} if page else {}
 
     def _generate(self, ask: Ask, **wanted: int) -> Any:
-        own = {"max_new_tokens": ask.new_tokens, "sampling_seed": ask.sampling.seed}
+        """It gets no seed, which would take it to another sampler than a job's."""
         body = {
             "input_ids": list(ask.prompt),
-            "sampling_params": _sampling(ask.sampling) | own,
+            "sampling_params": _sampling(ask.sampling) | {"max_new_tokens": ask.new_tokens},
             "cache_salt": ask.salt,
             "return_logprob": True,
         }
