@@ -59,14 +59,13 @@ create_environment() { # LOWEST_MINOR
     "$python" -m venv "$venv" >&2
 }
 
-install_checkout() ( # REQUIREMENT
+install() ( # PIP_ARGUMENT ...
     cd "$root"
     pip=("$venv/bin/python" -m pip --disable-pip-version-check install)
-    wanted=(--constraint constraints.txt --editable "$1")
     # uv is several times faster, but does not read pip's settings, such as a private index.
     "${pip[@]}" --quiet uv &&
-        "$venv/bin/uv" pip install --python "$venv/bin/python" --compile-bytecode "${wanted[@]}" ||
-        "${pip[@]}" "${wanted[@]}"
+        "$venv/bin/uv" pip install --python "$venv/bin/python" "$@" ||
+        "${pip[@]}" "$@"
 )
 
 use_environment() {
@@ -74,8 +73,24 @@ use_environment() {
     is_python "$venv/bin/python" "$1" || create_environment "$1"
     state=$({ echo "$root" && cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
     if [[ $(cat "$stamp" 2>/dev/null) != "$state" ]]; then
-        install_checkout ".${2:+[$2]}" >&2
+        UV_COMPILE_BYTECODE=1 install --constraint constraints.txt --editable ".${2:+[$2]}" >&2
         echo "$state" | tee "$venv/installed/core" >"$stamp"
+    fi
+    export PATH=$venv/bin:$PATH
+}
+
+# The packages of environments/NAME.txt, and then this checkout, as a user would add it to them.
+# uv links each package from its cache, so these environments share what they have in common.
+use_pinned_environment() { # NAME
+    local state
+    venv=$root/.venvs/$1
+    state=$({ echo "$root" && cat "$root/pyproject.toml" "$root/environments/$1.txt"; } | cksum)
+    if [[ $(cat "$venv/installed/core" 2>/dev/null) != "$state" ]]; then
+        create_environment 12
+        install --requirement "environments/$1.txt" >&2
+        "$venv/bin/python" -m pip list --format freeze >"$venv/installed/before-certify.txt"
+        install --editable . hypothesis pytest pytest-timeout >&2
+        echo "$state" >"$venv/installed/core"
     fi
     export PATH=$venv/bin:$PATH
 }

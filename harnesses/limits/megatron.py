@@ -8,8 +8,8 @@ from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
 from harnesses.limits.megatron_model import check_blocks, check_layout
+from harnesses.limits.releases import TESTED, installed
 
-VERSION = "0.21.0"
 CAPABILITIES = Capabilities(
     stacks=("invariant", "native", "stock"),
     placements=("dedicated", "colocated"),
@@ -67,20 +67,30 @@ def capabilities(setup: Setup) -> Capabilities:
     return replace(CAPABILITIES, top_k_with_top_p=not own_sampler)
 
 
-def check_version() -> None:
+def version() -> str:
     try:
-        found = metadata.version("megatron-core")
+        return installed("megatron-core")
     except metadata.PackageNotFoundError:
-        found = "not installed"
-    if found.partition("+")[0] != VERSION:
         raise UsageError(
-            f"engine=megatron needs megatron-core {VERSION}, which is {found} here. With Python "
-            f"3.12 or later, run: pip install megatron-core=={VERSION}"
+            "engine=megatron needs megatron-core, which is not installed here. With Python 3.12 "
+            f"or later, run: pip install megatron-core=={TESTED['megatron-core'][-1]}"
+        ) from None
+
+
+def check_generates() -> None:
+    """Older releases lay out their dynamic engine's requests and caches otherwise."""
+    if "gc_mode" not in declared_fields("megatron.core.inference.config", "InferenceConfig"):
+        raise UsageError(
+            f"megatron-core {version()} can only train here: its InferenceConfig has no gc_mode, "
+            "so its dynamic engine is not one that certify knows. Generate with another engine, "
+            f"or install megatron-core {TESTED['megatron-core'][-1]}."
         )
 
 
 def check_installed(setup: Setup) -> None:
-    check_version()
+    version()
+    if setup.role == "generation":
+        check_generates()
 
 
 def check_settings(setup: Setup) -> None:

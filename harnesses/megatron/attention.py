@@ -16,7 +16,7 @@ from harnesses.megatron.reuse import reused
 
 def use_attention(module: Any, kernels: Kernels) -> None:
     """Put the kernel where a self-attention layer calls FlashAttention or its core attention."""
-    require(module, "flash_decode_and_prefill", "get_softmax_scale")
+    require(module, "flash_decode_and_prefill")
     module.core_attention.forward = Invariant(_uncached, kernels, module)
     module.flash_decode_and_prefill = Invariant(_paged, kernels, module)
 
@@ -103,7 +103,7 @@ def _uncached(
     packed_seq_params: Any = None,
     **unused: Any,
 ) -> Tensor:
-    attend = partial(_whole, kernels, module.get_softmax_scale(q), packed_seq_params)
+    attend = partial(_whole, kernels, layers.softmax_scale(module, q), packed_seq_params)
     if not (split := context_of(module, len(q), packed_seq_params, q.device)):
         return attend(q, k, v)
     by_head = [it.reshape(len(it), -1, *it.shape[-2:]).transpose(1, 2) for it in (q, k, v)]
@@ -139,7 +139,7 @@ def _paged(
     **also_unused: Any,
 ) -> Tensor:
     batch = AttentionBatch(query_offsets, key_lengths, int(max_queries), block_table=pages)
-    return kernels.attention(q[:, 0], keys, values, batch, module.get_softmax_scale(q))[:, None]
+    return kernels.attention(q[:, 0], keys, values, batch, layers.softmax_scale(module, q))[:, None]
 
 
 def packed_offsets(packing: Any) -> Tensor:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from certify.core.spec import ModelSpec
 from harnesses.common import forwards
 from harnesses.common.forwards import is_patched, is_replaced, origin
+from harnesses.megatron.compat.settings import setting
 from harnesses.megatron.shape import arithmetic_settings
 
 # Settings of a `TransformerConfig` that change a result or a gradient, and the value that we cover.
@@ -41,6 +42,7 @@ COVERED = {
     "glu_linear_offset": 0,
     "gtp_weight_remat_size": 1,
     "hidden_dropout": 0,
+    "hybrid_context_parallel": False,
     "inference_fuse_tp_communication": False,
     "layernorm_zero_centered_gamma": False,
     "linear_cp_layout": "zigzag",
@@ -86,6 +88,7 @@ KNOWN = (
     "megatron.core.",
     "transformer_engine.",
     "mamba_ssm.",
+    origin(torch.nn.Conv1d),
     *(origin(getattr(torch.nn, it)) for it in ("Module", "RMSNorm", "Dropout", "Identity", "SiLU")),
 )
 Place = tuple[str, Any]  # The name of one of our forward passes, and a module that takes it.
@@ -100,7 +103,8 @@ def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
             "Pass the Transformers config of this model."
         )
     for name, value in (COVERED | arithmetic_settings(spec)).items():
-        if (found := getattr(model.config, name)) != value and (found or name not in ZERO_IS_OFF):
+        found = setting(model.config, name, value)
+        if found != value and (found or name not in ZERO_IS_OFF):
             yield f"The invariant stack does not cover {name}={found}. Use {value}."
     if (balancing := model.config.moe_router_load_balancing_type) in REROUTING:
         yield (

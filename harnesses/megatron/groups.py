@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.inference.shards import build_inference_pg_collection
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from certify.protocol import Setup
@@ -30,6 +29,8 @@ def make_groups(setup: Setup) -> Any:
     first = ProcessGroupCollection.use_mpu_process_groups()
     if sizes == tuple(it.size() for it in (first.tp, first.pp, first.cp, first.ep, first.expt_tp)):
         return first
+    from megatron.core.inference.shards import build_inference_pg_collection
+
     return build_inference_pg_collection(setup.rank.count, *sizes)
 
 

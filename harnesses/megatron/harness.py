@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from megatron.core.inference.config import InferenceConfig
 from megatron.core.inference.utils import InferenceMode
-from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from certify.protocol import (
@@ -26,6 +25,7 @@ from certify.protocol import (
 from harnesses.base import Coordinates, TorchHarness
 from harnesses.common.control import scoring
 from harnesses.limits import megatron as limits
+from harnesses.limits.releases import naming_seams
 from harnesses.megatron import fp8, sampling
 from harnesses.megatron.attention import use_attention
 from harnesses.megatron.building import build_network
@@ -64,7 +64,9 @@ class MegatronHarness(TorchHarness):
     quantises = True
     capabilities = limits.CAPABILITIES
 
+    @naming_seams("megatron-core")
     def __init__(self, setup: Setup, progress: Progress) -> None:
+        limits.check_installed(setup)
         super().__init__(setup, progress)
         limits.check_settings(setup)
         limits.check_model(setup)
@@ -74,7 +76,7 @@ class MegatronHarness(TorchHarness):
         self._sharing, self._model_settings = colocate(setup, self.device)
         self.settings = self.chosen.as_json() | fp8.model_settings(setup)
         self.unlike_a_job = unlike_a_job(setup, self.chosen)
-        self.truncate = sampling.truncate
+        self.truncate = sampling.truncate if sampling.HAS_FILTERS else None
         self.capabilities = replace(
             self.capabilities,
             features=self._features(),
@@ -110,6 +112,7 @@ class MegatronHarness(TorchHarness):
     def _own_attention(self) -> bool:
         return self.invariant or "attention" in self.setup.side.kernels
 
+    @naming_seams("megatron-core")
     def load(self, beside: Any = None) -> None:
         self.join_ranks()
         if self.device.type == "cpu":
@@ -160,6 +163,7 @@ class MegatronHarness(TorchHarness):
                 if hasattr(getattr(layer, "self_attention", None), "core_attention"):
                     use_attention(layer.self_attention, self.kernels)
 
+    @naming_seams("megatron-core")
     def generate(self, job: Job) -> Outcome:
         self.network.eval()
         with self._running(job) as passes, InferenceMode.active(), torch.no_grad():
@@ -181,12 +185,14 @@ class MegatronHarness(TorchHarness):
         watch = self.watch if self.invariant else nullcontext()
         return engine.start(self.network, config, self.invariant, watch)
 
+    @naming_seams("megatron-core")
     def score(self, job: Job) -> Outcome:
         first_layer = self.network.decoder.layers[0] if self.network.pre_process else None
         with self._running(job) as passes, reusing(), scoring(job, first_layer):
             completions = self._scoring(passes).run(self.network)
         return passes.recorder.outcome(completions)
 
+    @naming_seams("megatron-core")
     def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
         with self._running(job) as passes, torch.enable_grad():
             completions = self.optimization.step(self._scoring(passes), advantages, old)
@@ -236,8 +242,7 @@ class MegatronHarness(TorchHarness):
     def weights_changed(self) -> None:
         """As Megatron's own refit does. Mamba layers and FP8 linears keep copies of weights."""
         for module in self.network.modules():
-            if isinstance(module, MegatronModule):
-                module.refresh_cache()
+            layers.refresh_copies(module)
         self.network.set_is_first_microbatch()
         if self._engine is not None:
             with devices.stand_ins(self.device):

@@ -7,7 +7,6 @@ import torch
 from megatron.core.inference.config import MambaInferenceStateConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.hybrid import hybrid_layer_specs
-from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
 from megatron.core.ssm.mlp_layer import MLPLayer
@@ -51,13 +50,6 @@ def check_own_kernels(setup: Setup, device: torch.device) -> None:
         )
 
 
-class _FinalNorm:
-    """`HybridStack` calls a class to build its last norm, but would keep a function as it is."""
-
-    def __new__(cls, **arguments: Any) -> Any:
-        return torch_norm(**arguments)
-
-
 def stack_spec(spec: ModelSpec, layers: str, invariant: bool) -> Any:
     """`layers` is Megatron's `transformer_impl`."""
     if layers == "local":
@@ -88,7 +80,7 @@ def _local_spec(spec: ModelSpec) -> Any:
         return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**parts))
 
     mixer = _mixer(spec, MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear))
-    layers = HybridStackSubmodules(
+    return mamba.local_stack(
         mamba_layer=ModuleSpec(MambaLayer, submodules=MambaLayerSubmodules(torch_norm, mixer, add)),
         attention_layer=layer(
             TransformerLayer,
@@ -100,9 +92,7 @@ def _local_spec(spec: ModelSpec) -> Any:
         moe_layer=layer(
             MoETransformerLayer, pre_mlp_layernorm=torch_norm, mlp=sparse.mlp, mlp_bda=add
         ),
-        final_norm=_FinalNorm,
     )
-    return ModuleSpec(HybridStack, submodules=layers)
 
 
 def state_config(network: Any) -> Any:
@@ -133,7 +123,7 @@ def mamba_forward(
         rows = layer.mix(kernels, spec, whole.transpose(0, 1).flatten(0, 1), batch, states)
         return rows.view(sequences, length, -1).transpose(0, 1)
 
-    convolution = mixer.conv1d_weight, mixer.conv1d_bias
+    convolution = mamba.convolution(mixer)
     announce_use(mixer.norm)
     layer = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
     split = context_of(mixer, len(projected), packed_seq_params, hidden.device)

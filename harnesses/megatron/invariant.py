@@ -13,10 +13,12 @@ from certify.protocol import UsageError
 from harnesses.common import mamba
 from harnesses.common.forwards import as_rows, autocast_dtype, refuse, replace_forward
 from harnesses.kernels import Kernels
+from harnesses.limits.megatron import check_generates
 from harnesses.limits.models import check_invariant
+from harnesses.limits.releases import naming_seams
 from harnesses.megatron import coverage
 from harnesses.megatron.attention import check_mask, self_attention, use_attention
-from harnesses.megatron.compat.layers import widen_bias
+from harnesses.megatron.compat.layers import logits_dtype, widen_bias
 from harnesses.megatron.experts import Mixture, pack
 from harnesses.megatron.groups import gatherer
 from harnesses.megatron.hybrid import mamba_forward
@@ -24,6 +26,7 @@ from harnesses.megatron.router import router_forward
 from harnesses.models.architecture import rotary_table, spec_of
 
 
+@naming_seams("megatron-core")
 def make_invariant(
     model: Any, architecture: Any, slices: int | None = None, expert_slices: int | None = None
 ) -> None:
@@ -52,9 +55,11 @@ def make_invariant(
 
 def _guard(model: Any, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     refuse(coverage.gaps(model))
-    if kwargs.get("inference_context") is not None and model.pg_collection.cp.size() > 1:
-        raise UsageError("Generation has no context parallelism. Build its model with CP1.")
-    if kwargs.get("inference_context") is None and kwargs.get("packed_seq_params") is None:
+    if kwargs.get("inference_context") is not None:
+        check_generates()
+        if model.pg_collection.cp.size() > 1:
+            raise UsageError("Generation has no context parallelism. Build its model with CP1.")
+    elif kwargs.get("packed_seq_params") is None:
         check_mask(kwargs.get("attention_mask"), model.pg_collection.cp)
 
 
@@ -126,7 +131,7 @@ class Forwards:
         logits = self._product(x, weight, None, module.sequence_parallel)
         if module.gather_output if runtime_gather_output is None else runtime_gather_output:
             logits = parallel.gather_from_tensor_model_parallel_region(logits, self.tp)
-        return logits.to(output_dtype or module.output_dtype or logits.dtype), None
+        return logits.to(output_dtype or logits_dtype(module) or logits.dtype), None
 
     def row_linear(self, module: Any, x: Tensor) -> tuple[Tensor, None]:
         slices, gather = self.slices // self.tp.size(), gatherer(self.tp)

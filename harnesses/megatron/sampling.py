@@ -9,6 +9,8 @@ from torch import Tensor
 
 from certify.protocol import Sampling
 
+HAS_FILTERS = hasattr(TorchSampling, "filter_logits")  # Older releases filter only as they draw.
+
 
 def truncate(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
     """The engine keeps its settings in float32. Only a trainer is asked for both limits."""

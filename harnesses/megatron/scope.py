@@ -2,19 +2,20 @@
 
 from certify.protocol import Setup
 from harnesses.common.readout import OUR_DRAW
-from harnesses.megatron import fp8
+from harnesses.megatron import fp8, sampling
 from harnesses.megatron.settings import SECTIONS, Settings
 
 
 def unlike_a_job(setup: Setup, settings: Settings) -> list[str]:
     generating, invariant = setup.role == "generation", setup.side.stack == "invariant"
     changed = settings.changed(setup.side.options, SECTIONS[setup.role])
+    filters = "the filters of Megatron's sampler" if sampling.HAS_FILTERS else "certify's filters"
     notes = {
         OUR_DRAW: generating,
         "certify steps the engine itself, without Megatron's coordinator or server": generating,
         "logprobs are harnesses.kernels.logprobs of the logits, which a job must use too, in "
         "place of Megatron's or its framework's": invariant,
-        "the trainer returns logits, which went through the filters of Megatron's sampler and "
+        f"the trainer returns logits, which went through {filters} and "
         "PyTorch's log_softmax: an RL framework's own may round otherwise": not (
             generating or invariant
         ),

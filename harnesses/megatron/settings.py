@@ -10,12 +10,11 @@ from megatron.core.inference.config import InferenceConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.quantization.quant_config import RecipeConfig
 from megatron.core.transformer.transformer_config import TransformerConfig
-from megatron.core.tuning import set_deterministic_mode
 
 from certify.protocol import Setup, UsageError
 from harnesses.limits.megatron import PAD_EXPERTS, check_names
 from harnesses.megatron import fp8
-from harnesses.megatron.compat import layers
+from harnesses.megatron.compat import layers, mamba
 from harnesses.megatron.defaults import default_sections
 from harnesses.megatron.shape import fixed_settings
 
@@ -113,7 +112,7 @@ def resolve(setup: Setup, device: torch.device) -> Settings:
     fp8.check_settings(setup, settings.as_json())
     _check_libraries(setup, settings, device)
     if settings.model.get("batch_invariant_mode") and fixed.get("is_hybrid_model"):
-        set_deterministic_mode(True)  # Megatron's error asks for a variable that it does not read.
+        mamba.make_deterministic()
     try:
         for name, kind in SECTIONS[role].items():
             settings.build(name, kind, **(fixed if name == "model" else {}))

@@ -11,6 +11,7 @@ from torch import Tensor
 from certify.core.spec import Attention, Block, Mamba2, ModelSpec, MoE
 from harnesses.megatron.compat.fp8 import Fp8Weight
 from harnesses.megatron.compat.layers import expert_weights, norm_weight
+from harnesses.megatron.compat.mamba import convolution
 from harnesses.megatron.groups import gather
 from harnesses.precision import storage
 
@@ -131,11 +132,8 @@ def _block(path: str, block: Block, layer: Any, groups: Any) -> Iterator[tuple[s
 
 
 def _mamba(path: str, mixer: Any, group: Any) -> Iterator[tuple[str, Placement]]:
-    for name, fused in {
-        "in_proj.weight": mixer.in_proj.weight,
-        "conv1d.weight": mixer.conv1d_weight,
-        "conv1d.bias": mixer.conv1d_bias,
-    }.items():
+    names = "in_proj.weight", "conv1d.weight", "conv1d.bias"
+    for name, fused in zip(names, (mixer.in_proj.weight, *convolution(mixer)), strict=True):
         pattern = len(fused) * group.size(), 0, len(fused), len(fused)
         yield f"{path}.{name}", Sectioned(fused, group, 0, *pattern, tuple(fused.partition_sizes))
     for name in "A_log", "D", "dt_bias", "norm.weight":

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers.utils import chat_template_utils
 
 from harnesses.common.forwards import is_one_of, is_patched, is_replaced
@@ -106,10 +107,10 @@ def _has_one_state(layer: Any) -> bool:
 def modernise(model: Any) -> None:
     """Make an older release's hybrid pass on what a newer one does. No value changes."""
     for block in model.modules():
-        if hasattr(block, "route_tokens_to_experts") and _only_scores(block.gate):
+        if hasattr(type(block), "route_tokens_to_experts") and _only_scores(block.gate):
             block.gate.top_k, block.gate.forward = block.top_k, partial(_score_and_choose, block)
             block.route_tokens_to_experts = _ids_and_probs
-        elif getattr(block, "block_type", None) == "mamba" and not hasattr(block, "passes_inputs"):
+        elif vars(block).get("block_type") == "mamba" and not hasattr(block, "passes_inputs"):
             block.passes_inputs = True
             block.register_forward_pre_hook(_pack_inputs, with_kwargs=True)
             block.mixer.register_forward_pre_hook(_unpack_inputs, with_kwargs=True)
@@ -145,10 +146,17 @@ def count_mamba_columns(layer: Any, columns: int) -> None:
 
 
 def follow_time_step_limit(model: Any) -> None:
-    """Older releases clamp Mamba's steps at `time_step_min`, which only initialises them."""
+    """Older releases clamp Mamba's steps at `time_step_min`, which only initialises them.
+
+    The oldest also pass a wrong state from chunk to chunk. Their Mamba2 model has neither fault.
+    """
     for module in model.modules():
         if hasattr(module, "time_step_limit"):
             module.time_step_limit = tuple(model.config.time_step_limit)
+            if "states_permuted" in inspect.getsource(type(module)):
+                from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+
+                module.torch_forward = partial(Mamba2Mixer.torch_forward, module)
 
 
 def cache_argument(model: Any) -> str:
@@ -160,6 +168,9 @@ def router_output(
     router: Any, probs: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor | None = None
 ) -> tuple[Any, ...]:
     """In the order that the block expects. Only a loss reads the logits."""
+    if logits is not None and _softmaxes(type(router).forward):
+        with _disable_current_modes():  # It reaches no logprob, so it is no uncovered reduction.
+            logits = logits.softmax(-1)
     return router_parts(router, (logits, probs, ids))
 
 
@@ -175,9 +186,14 @@ def _ids_come_first(forward: Callable[..., Any]) -> bool:
 
 
 def stock_logits(router: Any, logits: torch.Tensor) -> torch.Tensor:
-    """What a stock router gave as its logits, in float32. Some older ones give probabilities."""
-    softmaxed = re.search(r"router_logits = \S*softmax", inspect.getsource(type(router).forward))
-    return logits.float().log() if softmaxed else logits.float()
+    """In float32, from what a stock router gave as such."""
+    return logits.float().log() if _softmaxes(type(router).forward) else logits.float()
+
+
+@cache
+def _softmaxes(forward: Callable[..., Any]) -> bool:
+    """In older releases, some routers give their auxiliary loss probabilities, and not logits."""
+    return bool(re.search(r"router_logits = \S*softmax", inspect.getsource(forward)))
 
 
 def drop_hub_kernels(model: Any) -> None:

@@ -1,12 +1,14 @@
 """Everything that we rely on inside Megatron-Core, each checked before it is used.
 
-Import this before Megatron itself, so that a missing or other release is refused by name.
+Releases are told apart by what they have, never by their number. Import this before Megatron
+itself, so that a missing package is refused by name.
 """
 
 from harnesses.common.patching import Seams
-from harnesses.limits.megatron import VERSION, check_version
+from harnesses.limits.megatron import version
+from harnesses.limits.releases import remedy
 
-_seams = Seams(lambda: "This megatron-core", f"Install the release {VERSION}.")
+_seams = Seams(lambda: f"megatron-core {version()}", remedy("megatron-core"))
 require, patched = _seams.require, _seams.patched
 
-check_version()
+version()

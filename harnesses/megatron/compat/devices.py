@@ -15,6 +15,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from harnesses.megatron.compat import patched
 
 FACTORIES = ("empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+CACHES_ANGLES = hasattr(RotaryEmbedding, "_get_cached_emb")  # Newer releases do, by CUDA device.
 Patches = list[tuple[object, str, Any]]
 ON_CPU = "Megatron runs on the CPU, with stand-ins for torch.cuda and no CUDA graphs"
 
@@ -47,7 +48,7 @@ def _cpu_patches() -> Patches:
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
         (torch.Tensor, "type", _cuda_type),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in FACTORIES),
-        (RotaryEmbedding, "_get_cached_emb", _uncached_angles),
+        *[(RotaryEmbedding, "_get_cached_emb", _uncached_angles)] * CACHES_ANGLES,
         (random, "_get_cuda_rng_state", _Done),  # Recomputed layers save and restore it.
         (random, "_set_cuda_rng_state", _Done),
         (dynamic_context, "triton_append_key_value_cache", None),

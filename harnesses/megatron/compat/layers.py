@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine
-from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.models.backends import WrappedTorchNorm
 from megatron.core.transformer import attention
+from megatron.core.transformer.module import MegatronModule
 
 from harnesses.megatron.compat import require
 
@@ -35,13 +36,29 @@ def _merge_heads(x: torch.Tensor, pattern: str) -> torch.Tensor:
     return x.flatten(2)
 
 
-def torch_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
+def torch_norm(config: Any, hidden_size: int, eps: float = 0, **_: Any) -> torch.nn.Module:
     """Megatron's own, which refuses sequence parallelism only for want of this mark."""
     whole = copy.copy(config)
     whole.sequence_parallel = False
-    norm = WrappedTorchNorm(whole, hidden_size, eps)
+    norm = WrappedTorchNorm(whole, hidden_size, eps or config.layernorm_epsilon)
     norm.weight.sequence_parallel = config.sequence_parallel
     return norm
+
+
+def softmax_scale(module: Any, q: torch.Tensor) -> float:
+    scale = module.config.softmax_scale
+    return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def logits_dtype(head: Any) -> torch.dtype | None:
+    """The one that a newer release's output layer may be built to return."""
+    return getattr(head, "output_dtype", None)
+
+
+def refresh_copies(module: Any) -> None:
+    """Of weights, which newer releases keep for inference."""
+    if isinstance(module, MegatronModule) and hasattr(module, "refresh_cache"):
+        module.refresh_cache()
 
 
 def cached(module: Any, context: Any, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:

@@ -1,5 +1,6 @@
 """The losses that Megatron's router computes from its logits."""
 
+from inspect import signature
 from typing import Any
 
 import torch
@@ -27,12 +28,14 @@ def with_losses(
     logits = router.apply_z_loss(logits.flatten(0, 1), padding)
     # The z-loss hangs on the logits, so the backward pass must reach them.
     probs = differentiable(lambda it, _: it.clone(), _past_the_logits, probs, logits)
-    fused = router.config.moe_router_aux_loss_fusion
+    fused = getattr(router.config, "moe_router_aux_loss_fusion", router.config.moe_router_fusion)
+    # Older releases take a packed row for one sequence.
+    packs = [packing] * ("packed_seq_params" in signature(router._apply_aux_loss).parameters)
     chosen, scores = compute_routing_scores_for_aux_loss(
         logits, router.topk, router.score_function, fused, padding
     )
-    probs = router._apply_aux_loss(probs, scores, chosen, masked, packing)
-    probs = router._apply_seq_aux_loss(probs, scores, chosen, *shape, masked, packing)
+    probs = router._apply_aux_loss(probs, scores, chosen, masked, *packs)
+    probs = router._apply_seq_aux_loss(probs, scores, chosen, *shape, masked, *packs)
     return router._apply_global_aux_loss(probs, scores, chosen, masked)
 
 

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 from megatron.core.inference.utils import InferenceMode
+from megatron.core.models.hybrid import hybrid_block
 from megatron.core.ssm import mamba_context_parallel, mamba_mixer
+from megatron.core.transformer import ModuleSpec
 from torch.nn.functional import pad
 
 from harnesses.common.mamba import States
 from harnesses.kernels import StateBatch
 from harnesses.megatron.compat import patched, require
-from harnesses.megatron.compat.layers import HAVE_TE
+from harnesses.megatron.compat.layers import HAVE_TE, announce_use, torch_norm
 
 # `MambaMixer` has the first built in, and Megatron's own specs leave it the second.
 NORM_EPSILON, TAPS = 1e-5, 4
@@ -29,7 +31,43 @@ def missing_libraries() -> list[str]:
 def projects_batch_first(mixer: Any) -> bool:
     """Whether its two projections see [batch, length, hidden] in this forward pass."""
     own_forward = "forward" not in vars(mixer)
-    return own_forward and mixer._use_batch_first_ssm(InferenceMode.is_active())
+    chooses = own_forward and hasattr(mixer, "_use_batch_first_ssm")
+    return chooses and mixer._use_batch_first_ssm(InferenceMode.is_active())
+
+
+def make_deterministic() -> None:
+    """Megatron's error asks for a variable that it does not read."""
+    from megatron.core.tuning import set_deterministic_mode
+
+    set_deterministic_mode(True)
+
+
+def convolution(mixer: Any) -> tuple[Any, Any]:
+    """Its weight and bias, which older releases keep in a module."""
+    if hasattr(mixer, "conv1d_weight"):
+        return mixer.conv1d_weight, mixer.conv1d_bias
+    announce_use(mixer.conv1d)
+    return mixer.conv1d.weight, mixer.conv1d.bias
+
+
+def local_stack(**layers: Any) -> Any:
+    """The spec of a stack of these layers, whose last norm needs no Transformer Engine."""
+    if hasattr(hybrid_block.HybridStackSubmodules, "final_norm"):
+        layers["final_norm"] = _FinalNorm
+    return ModuleSpec(_LocalStack, submodules=hybrid_block.HybridStackSubmodules(**layers))
+
+
+class _LocalStack(hybrid_block.HybridStack):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with patched(hybrid_block, "TENorm", _FinalNorm):  # Older releases build in this one.
+            super().__init__(*args, **kwargs)
+
+
+class _FinalNorm:
+    """`HybridStack` calls a class to build its last norm, but would keep a function as it is."""
+
+    def __new__(cls, **arguments: Any) -> Any:
+        return torch_norm(**arguments)
 
 
 class Mixer(mamba_mixer.MambaMixer):

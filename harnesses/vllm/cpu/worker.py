@@ -63,6 +63,7 @@ def _supply_v1() -> None:
 
     compat.wrap(CPUModelRunner, "_bookkeeping_sync", bookkeeping)
     vars(torch.ops._C)["compute_slot_mapping_kernel_impl"] = operators.map_slots_in_order
+    vars(torch.ops._C)["silu_and_mul"] = None  # Looked up, but a CPU runs its PyTorch form.
     compat.replace(_custom_ops, "causal_conv1d_weight_pack", lambda weight: weight[:, None])
     _uncompile(sampler, "batched_count_greater_than")
     _uncompile(topk_topp_sampler, "compiled_random_sample")

@@ -1,5 +1,7 @@
 """What trainers do to a Megatron model: the result is right, or it is refused."""
 
+from functools import partial
+
 import pytest
 import torch
 from megatron.core.transformer.module import Float16Module
@@ -121,28 +123,27 @@ def auxiliary_losses():
     assert not any(it.grad.any() for it in unused.parameters())
 
 
-def replay():
-    for settings in {}, {"mlp_chunks_for_training": 2}:
-        RouterReplay.clear_global_router_replay_instances()
-        stock = gpt(moe_enable_routing_replay=True, **settings)
-        ours = invariant(gpt(moe_enable_routing_replay=True, **settings))
-        RouterReplay.set_global_router_replay_action(RouterReplayAction.RECORD)
-        logits(stock)
-        free = logits(ours)
-        recorded = RouterReplay.get_recorded_data()
-        for theirs, mine in zip(recorded[:2], recorded[2:], strict=True):
-            assert torch.equal(mine, theirs.sort().values)
+def replay(**settings):
+    RouterReplay.clear_global_router_replay_instances()
+    stock = gpt(moe_enable_routing_replay=True, **settings)
+    ours = invariant(gpt(moe_enable_routing_replay=True, **settings))
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.RECORD)
+    logits(stock)
+    free = logits(ours)
+    recorded = RouterReplay.get_recorded_data()
+    for theirs, mine in zip(recorded[:2], recorded[2:], strict=True):
+        assert torch.equal(mine, theirs.sort().values)
 
-        RouterReplay.set_replay_data([(it + 1) % 4 for it in recorded])
-        RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
-        forced = logits(ours)
-        torch.testing.assert_close(forced, logits(stock), atol=1e-4, rtol=0)
-        assert (forced - free).abs().max() > 0.01
+    RouterReplay.set_replay_data([(it + 1) % 4 for it in recorded])
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+    forced = logits(ours)
+    torch.testing.assert_close(forced, logits(stock), atol=1e-4, rtol=0)
+    assert (forced - free).abs().max() > 0.01
 
-        RouterReplay.set_replay_data(recorded)
-        RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_BACKWARD)
-        assert_same_bits(logits(ours), forced)  # Recomputation takes microbatches in order.
-        assert_same_bits(logits(ours), free)
+    RouterReplay.set_replay_data(recorded)
+    RouterReplay.set_global_router_replay_action(RouterReplayAction.REPLAY_BACKWARD)
+    assert_same_bits(logits(ours), forced)  # Recomputation takes microbatches in order.
+    assert_same_bits(logits(ours), free)
 
 
 class Adapter(torch.nn.Module):
@@ -229,6 +230,7 @@ def recomputation():
 test_a_list_of_wrapped_chunks_without_mtp_layers_is_accepted = on_one_rank(chunks)
 test_auxiliary_losses_and_their_gradients_match_megatrons = on_one_rank(auxiliary_losses)
 test_routes_are_recorded_and_replayed_as_megatron_does = on_one_rank(replay)
+test_replay_holds_with_mlp_chunks = on_one_rank(partial(replay, mlp_chunks_for_training=2))
 test_a_wrapper_is_refused_whenever_it_comes = on_one_rank(wrappers)
 test_what_the_kernels_would_ignore_is_refused = on_one_rank(other_models)
 test_a_mask_or_autocast_that_would_matter_is_refused = on_one_rank(masks_and_autocast)

@@ -1,5 +1,6 @@
 """What is refused before anything loads, and what passes through to Megatron."""
 
+from importlib.metadata import PackageNotFoundError
 from unittest import mock
 
 import pytest
@@ -56,10 +57,10 @@ def test_a_layout_must_divide_its_ranks():
         opened(small_config("generation.layout.tp=2"), ranks=3)
 
 
-def test_another_release_is_refused():
-    other = mock.patch("importlib.metadata.version", return_value="0.20.0")
-    with other, pytest.raises(UsageError, match=r"0\.21\.0, which is 0\.20\.0 here"):
-        compat.check_version()
+def test_a_missing_release_is_refused():
+    missing = mock.patch("importlib.metadata.version", side_effect=PackageNotFoundError)
+    with missing, pytest.raises(UsageError, match="pip install megatron-core"):
+        compat.version()
 
 
 def test_options_narrow_what_the_engine_offers():

@@ -1,0 +1,34 @@
+"""This environment's Transformers generates, trains, and is the float32 reference."""
+
+import pytest
+
+from tests.faults.running import only
+from tests.harnesses.transformers.test_own_job import (  # noqa: F401
+    test_a_mask_alone_counts_the_cached_tokens_and_may_be_positional,
+    test_layers_may_be_wrapped_for_checkpointing_before_or_after,
+)
+from tests.inline import run_inline
+from tests.versions import common
+
+pytestmark = pytest.mark.slow
+
+
+@common.MODELS
+def test_a_step_certifies_and_is_right(tmp_path, model, layers):
+    report = run_inline(tmp_path / "run", layers, "steps=1", "placement=colocated", model=model)
+    common.assert_certified_through_a_step(report)
+    assert report.operator_accuracy
+
+
+def test_a_hybrids_states_survive_every_schedule(tmp_path):
+    with only("arrivals", "off-grid-chunks", "preemption", "packing", "left-padding"):
+        report = run_inline(
+            tmp_path / "run", "suite=standard", "model.layers=3", model="tiny-hybrid"
+        )
+    common.assert_certified(report)
+    assert len(report.scenarios) == 5
+
+
+@common.MODELS
+def test_stock_fails(tmp_path, model, layers):
+    common.assert_failed(run_inline(tmp_path / "run", *common.STOCK, layers, model=model))
