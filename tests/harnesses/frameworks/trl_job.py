@@ -23,6 +23,7 @@ def save_checkpoint(folder, kind):
     words = {f"w{n}": n for n in range(WORDS)}
     tokenizer = Tokenizer(models.WordLevel(words, "w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_tokens(["\n", "<|im_end|>"])  # verl asks a Qwen tokenizer for these.
     special = {"pad_token": "w0", "eos_token": "w1", "unk_token": "w2"}
     special["chat_template"] = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
