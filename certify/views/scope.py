@@ -24,6 +24,8 @@ def setup_rows(config: Settings, scope: Scope) -> Iterator[Row]:
         elif engine := setting(config, role, "engine"):
             stack = f"{setting(config, role, 'stack')} stack"
             yield role, words.listing([engine, stack, *_layout(config, role)])
+    if isinstance(lora := config.get("lora"), dict):
+        yield "LoRA", words.pairs(lora)
     if config.get("placement") == "colocated":
         yield "placement", "colocated"
     if suite := config.get("suite"):

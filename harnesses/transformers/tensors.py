@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from harnesses.models.architecture import spec_of
@@ -23,6 +23,8 @@ def merged_weights(
 
     `device` is where the model computes, since adapters are merged there as its passes do.
     """
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise ValueError("FSDP1 hides its parameters from merged_weights. Use FSDP2.")
     for name, view in trained_views(coverage.unwrap(model), dtype, device).items():
         yield name, view.read()
 

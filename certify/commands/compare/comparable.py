@@ -10,6 +10,7 @@ from certify.report.schema import Report
 SETUP = (
     "placement",
     "router_replay",
+    "lora",
     *(f"{side}.{key}" for side in (*ROLES, "both") for key in ("engine", "layout")),
 )
 

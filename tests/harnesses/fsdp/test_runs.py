@@ -2,6 +2,7 @@
 
 import pytest
 
+from certify.views.scope import setup_rows
 from tests.faults.catalogue import kernel
 from tests.harnesses.megatron.forked import assert_certified, layout, run_small
 
@@ -31,6 +32,7 @@ def test_each_layout_stays_certified_as_the_weights_move(tmp_path, model, sizes,
     settings = *FSDP, *STEPS, "accuracy=true", *layout("training", **sizes), *more
     report = run_small(tmp_path / "run", *settings, model=model)
     assert_certified(report)
+    assert report.refits[-1].moved > report.refits[-1].tensors / 2  # With LoRA, experts too.
     assert [it.moved > 0 and not it.differing for it in report.refits[-2:]] == [True, True]
     assert {it.operator for it in report.operator_accuracy} >= {"attention", "linear", "rms_norm"}
 
@@ -41,6 +43,7 @@ def test_lora_on_one_rank_moves_only_its_targets(tmp_path, placement):
     report = run_small(tmp_path / "run", *settings, "lora.targets=[q_proj, down_proj]")
     assert_certified(report)
     assert [it.moved for it in report.refits[-2:]] == [4, 4]
+    assert "q_proj" in dict(setup_rows(report.config, report.scope))["LoRA"]
 
 
 @slow
