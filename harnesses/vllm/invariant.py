@@ -13,7 +13,7 @@ from certify.core.spec import Attention, ModelSpec, MoE
 from certify.protocol import UsageError
 from harnesses.kernels import Kernels
 from harnesses.limits.models import check_invariant, check_tensor_parallel
-from harnesses.limits.releases import naming_seams
+from harnesses.limits.releases import naming_seams, untested
 from harnesses.models.architecture import spec_of
 from harnesses.vllm import compat, inspection, logprobs
 from harnesses.vllm.plugin import EXPERT_SLICES, ROW_SLICES
@@ -187,4 +187,7 @@ def _install(runner: Any) -> None:
     if sampler := compat.sampler_of(runner):
         logprobs.install(sampler, kernels)
         _arithmetic.operators.add("logprobs")
-    init_logger("vllm.certify").info("certify's invariant kernels are installed.")
+    logger = init_logger("vllm.certify")
+    logger.info("certify's invariant kernels are installed.")
+    for note in untested("vllm"):
+        logger.warning(note)

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from harnesses import is_invariant, kernels
 from harnesses.transformers import make_invariant
@@ -104,3 +105,15 @@ def test_a_jobs_own_engine_samples_with_the_trainers_bits(tmp_path):
             rows, limits = row.expand(len(entry), -1), (temperature or 1, top_k or None, top_p)
             expected = kernels.logprobs(rows, torch.tensor([*entry]), *limits)
             assert_same_bits(torch.tensor([*entry.values()]), expected)
+
+
+def test_vllm_serve_returns_the_trainers_bits(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(test_plugin.SMOL, dtype=torch.bfloat16)
+    make_invariant(model)
+    with test_plugin.vllm_serve(test_plugin.SMOL, tmp_path / "serve.log") as complete:
+        wanted = {"max_tokens": 4, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+        (choice,) = complete(prompt=PROMPT, **wanted)
+    tokens = choice["token_ids"]
+    logits = model(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1].detach()
+    expected = kernels.logprobs(logits, torch.tensor(tokens))
+    assert_same_bits(torch.tensor(choice["logprobs"]["token_logprobs"]), expected)
