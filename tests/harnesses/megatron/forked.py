@@ -9,6 +9,7 @@ import json
 import multiprocessing.connection
 import os
 import signal
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,7 +28,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "certify.running.serve",
-        "harnesses.megatron",
+        *["harnesses.megatron"] * (find_spec("megatron") is not None),
         "harnesses.transformers.reference",
         "transformers.models.qwen3_moe.modeling_qwen3_moe",
     ]
