@@ -26,6 +26,7 @@ VARIABLES = {
     "VERL_ENGINE_DEVICE": "cuda",
     "CERTIFY_VLLM_CPU": "1",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For `apply_model`, on this machine's own sockets.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would take the trainer's process group.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
