@@ -124,7 +124,8 @@ class Sglang(Api):
 
     def score(self, ask: Ask) -> Scored:
         entries = self._generate(ask, logprob_start_len=0)["input_token_logprobs"]
-        return [(it[1], it[0]) for it in entries[1:]]
+        # Not its own ids, which have 0 for the vocabulary's last.
+        return [(token, it[0]) for token, it in zip(ask.prompt, entries, strict=True)][1:]
 
     def best(self, ask: Ask) -> float:
         return float(self._generate(ask, top_logprobs_num=1)["output_top_logprobs"][0][0][0])

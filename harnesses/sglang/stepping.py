@@ -164,10 +164,10 @@ class Stepper:
         request = self.job.requests[index]
         seen, returned, sampling = self.seen[index], self.returned[index], self.job.sampling
         prompted = self.job.schedule.prompt_logprobs
-        if prompted:
+        if prompted:  # SGLang's own ids have 0 for the vocabulary's last.
             start = len(request.prompt)
             seen.tokens[:], returned = request.sequence[start:], returned[start:]
-        if [token for token, _ in returned] != seen.tokens.tolist():
+        elif [token for token, _ in returned] != seen.tokens.tolist():
             raise RuntimeError(
                 f"SGLang returned other tokens than were drawn for request {request.id}"
             )
