@@ -103,6 +103,13 @@ def keep_sizes_on_a_cpu() -> None:
     replace(model_runner, "adjust_config_with_unaligned_cpu_tp", lambda config, *_: config)
 
 
+def skip_fused_mlp() -> None:
+    """On CUDA, each MLP would import CuTe and prepare a kernel that ours replace."""
+    from sglang.srt.layers.dual_gemm import DualGemm
+
+    replace(DualGemm, "_select_mode", lambda *_: None)
+
+
 def watch_prompt_logits(
     original: Any, listener: Callable[[slice, torch.Tensor], None], **arguments: Any
 ) -> Any:

@@ -54,6 +54,7 @@ def _attach() -> None:
     add_attention_backend_choices([ATTENTION])
     compat.wrap(ServerArgs, "resolve_once", _configure)
     compat.keep_sizes_on_a_cpu()
+    compat.skip_fused_mlp()
     compat.after_loading(_install)
 
 

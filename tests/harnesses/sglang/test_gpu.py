@@ -1,12 +1,13 @@
 """SGLang on one Hopper GPU."""
 
+import subprocess
+
 import pytest
 
 from tests.end_to_end.gpu import ON_A_GPU, assert_graphs
-from tests.harnesses.sglang.environment import NEEDS_SGLANG, observed, run_sglang
+from tests.harnesses.sglang.environment import NEEDS_SGLANG, PYTHON, observed, run_sglang
 
 pytestmark = [*ON_A_GPU, NEEDS_SGLANG]
-# Its default back end on Hopper needs FlashAttention 3, which the test environment lacks.
 OWN_KERNELS = (
     "generation.options.attention_backend=triton",
     "generation.options.disable_prefill_cuda_graph=true",
@@ -30,6 +31,8 @@ def test_graphs_follow_a_refit_of_a_small_mixture(tmp_path):
 
 @pytest.mark.parametrize("stack", ["native", "stock"])
 def test_its_own_kernels_differ_from_the_trainers(tmp_path, stack):
+    if subprocess.run([PYTHON, "-m", "pip", "show", "--quiet", "sglang-kernel"]).returncode:
+        pytest.skip("needs sglang-kernel: set CERTIFY_TEST_SGLANG to a whole install")
     brief = "model.layers=3", "suite=quick", "accuracy=false", "explain=false"
     settings = *brief, *OWN_KERNELS, f"generation.stack={stack}"
     report = run_sglang(tmp_path, "sglang-8b", *settings, exits=1)
