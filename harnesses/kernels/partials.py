@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from harnesses.kernels.collectives import exchange, gathered
 from harnesses.kernels.dispatch import check
 
 Gather = Callable[[Tensor], Tensor]
@@ -25,15 +26,11 @@ class Exchange:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, joined in rank order."""
-        whole = tensor.new_empty((self.group.size(), *tensor.shape))
-        dist.all_gather(list(whole), tensor.contiguous(), self.group)
-        return whole.flatten(0, 1)
+        return gathered(tensor, self.group)
 
     def reduce(self, partials: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         _, rows, columns = partials.shape
-        sent = self._shares(partials.flatten(1)).transpose(0, 1).contiguous()
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self.group)
+        received = exchange(self._shares(partials.flatten(1)).transpose(0, 1), self.group)
         if bias is not None:
             bias = self._shares(bias.repeat(rows))[self.group.rank()]
         total = _add_in_order(received.flatten(0, 1), bias, dtype)
