@@ -1,4 +1,7 @@
-"""Causal grouped-query attention: one kernel for decode and prefill, paged or packed."""
+"""Causal grouped-query attention: one kernel for decode and prefill, paged or packed.
+
+On Hopper, `attention_prefill` takes over the usual shapes of prefill, with the same bits.
+"""
 
 from typing import NamedTuple
 
@@ -7,10 +10,12 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.gpu import attention_prefill as prefill
 from harnesses.kernels.gpu import online_softmax as softmax
 from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.launch import MULTIPROCESSORS, ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.online_softmax import KEY_BLOCK, SPAN, SPARE
+from harnesses.kernels.gpu.ragged import SEARCH, find_sequence, ragged_tiles
 
 
 class Tile(NamedTuple):
@@ -26,8 +31,6 @@ PREFILL_TILE = Tile(64, 4, 3)
 WIDE_TILE = Tile(16, 4, 2)
 RESIDENT = 2 * MULTIPROCESSORS  # programs that run at once
 
-_SEARCH = tl.constexpr(256)
-
 
 def is_wide(q: torch.Tensor) -> bool:
     """Float32 and heads wider than 128 fit only small tiles."""
@@ -38,32 +41,6 @@ def choose_tile(q: torch.Tensor, most_rows: int) -> Tile:
     if is_wide(q):
         return WIDE_TILE
     return PREFILL_TILE if most_rows > DECODE_TILE.rows else DECODE_TILE
-
-
-def ragged_tiles(rows: int, sequences: int, tile_rows: int) -> int:
-    """How many tiles `find_sequence` shares out."""
-    return rows // tile_rows + sequences
-
-
-@triton.jit
-def find_sequence(
-    query_offsets: tl.tensor,
-    sequences: tl.tensor,
-    tile: tl.tensor,
-    GROUP: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> tl.tuple:
-    """The sequence that owns a tile, and the tile's place within it.
-
-    Sequence i starts at tile `query_offsets[i] * GROUP // BLOCK_M + i`. That wastes at most one
-    tile a sequence and needs no running total. A tile before them all gets a negative place.
-    """
-    sequence = 0
-    for start in range(1, sequences, _SEARCH):
-        index = start + tl.arange(0, _SEARCH)
-        first = tl.load(query_offsets + index, index < sequences, 0) * GROUP // BLOCK_M + index
-        sequence += tl.sum(((index < sequences) & (first <= tile)).to(tl.int32))
-    return sequence, tile - (tl.load(query_offsets + sequence) * GROUP // BLOCK_M + sequence)
 
 
 @triton.jit
@@ -207,7 +184,7 @@ def _merge_spans(
 ) -> None:
     """One query and head, from the parts that `_attention` stored."""
     token, vector = tl.program_id(0) // heads, tl.program_id(0) + tl.zeros((1, 1), tl.int64)
-    sequence = tl.arange(0, _SEARCH)  # Enough, as each has at least two of the resident programs.
+    sequence = tl.arange(0, SEARCH)  # Enough, as each has at least two of the resident programs.
     first = tl.load(query_offsets + sequence, sequence < sequences, 0)
     last = tl.load(query_offsets + sequence + 1, sequence < sequences, 0) - 1
     length = tl.load(key_lengths + sequence, sequence < sequences, 0)
@@ -255,6 +232,9 @@ def attention(
         assert batch.key_offsets is not None
         key_index, page, most_keys = batch.key_offsets, 0, len(k)
         strides = [(it.stride(0),) * 2 for it in (k, v)]
+    if prefill.suits(q, k, v, batch):
+        prefill.attention_prefill(out, q, k, v, batch, scale, key_index, page, strides)
+        return out
 
     group, columns = heads // kv_heads, max(16, next_power_of_two(width))
     tile = choose_tile(q, batch.max_queries * group)

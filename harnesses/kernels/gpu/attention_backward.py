@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
-from harnesses.kernels.gpu.attention import find_sequence, is_wide, ragged_tiles
+from harnesses.kernels.gpu.attention import is_wide
 from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.launch import ceil_div, launch
+from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 
 # Rows, keys, warps and stages. A row is a (query, head) pair, as in the forward pass.
 QUERY_TILE = 128, 64, 8, 3

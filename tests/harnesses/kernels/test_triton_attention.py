@@ -49,6 +49,7 @@ def paginate(k, v, lengths, page):
             (HALF, 8, 4, 128, 16),
             (HALF, 4, 8, 128, 256),
             (HALF, 3, 3, 64, 48),
+            (torch.float16, 2, 5, 128, 1),
             (HALF, 2, 1, 32, 64),
             (HALF, 2, 2, 256, 64),
             (torch.float16, 2, 7, 48, 32),
@@ -125,3 +126,24 @@ def test_attention_has_the_same_bits_however_many_programs_share_the_keys(monkey
         monkeypatch.setattr(attention_module, "RESIDENT", workers * len(lengths))
         assert_same_bits(gpu.attention(q, keys, values, batch, 0.3), prefill)
         assert launched[0] == workers * len(lengths)
+
+
+@pytest.mark.gpu
+def test_specialised_prefill_has_the_general_kernels_bits_in_a_ragged_batch(monkeypatch):
+    """More tiles than SMs, padding at both ends, and queries that have no keys."""
+    counts = [700, 0, 40, 5, *[1] * 300, 130]
+    lengths = [2100, 9, 7, 0, *range(3, 903, 3), 1025]
+    q = random(sum(counts) + 203, 32, 128)
+    keys, values, table = paginate(*random(2, sum(lengths), 4, 128), lengths, 16)
+    batch = describe(counts, lengths, first_query=3, block_table=table)
+    assert attention_module.prefill.suits(q, keys, values, batch)
+    out, graph = torch.empty_like(q), torch.cuda.CUDAGraph()
+    gpu.attention(q, keys, values, batch, 0.1, out)
+    with torch.cuda.graph(graph):
+        gpu.attention(q, keys, values, batch, 0.1, out)
+    monkeypatch.setattr(attention_module.prefill, "suits", lambda *_: False)
+    expected = gpu.attention(q, keys, values, batch, 0.1)
+    for _ in range(3):
+        out.fill_(math.nan)
+        graph.replay()
+        assert_same_bits(out, expected)
