@@ -7,8 +7,10 @@ import triton.language as tl
 from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.gpu.exp import accurate_exp
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 
 _ROWS, _COLUMNS = 16, 64
+_PIECE = 128  # Rows of a long sequence for one program.
 
 
 @triton.jit
@@ -29,7 +31,9 @@ def _recall(
     return inputs
 
 
-@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["offsets", "slots"])
+@triton.jit(
+    do_not_specialize=["sequences", "capacity"], do_not_specialize_on_alignment=["offsets", "slots"]
+)
 def _causal_conv(
     out: tl.tensor,
     x: tl.tensor,
@@ -39,6 +43,7 @@ def _causal_conv(
     slots: tl.tensor,
     state: tl.tensor,
     stride: tl.tensor,
+    sequences: tl.tensor,
     capacity: tl.tensor,
     slot_stride: tl.tensor,
     channel_stride: tl.tensor,
@@ -49,9 +54,14 @@ def _causal_conv(
     BLOCK_KEPT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     across = tl.cdiv(CHANNELS, COLUMNS)
-    sequence = tl.program_id(0) // across
+    sequence, piece = tl.program_id(0) // across, 0
+    if PIECE:
+        sequence, piece = find_sequence(offsets, sequences, sequence, 1, PIECE)
+        if piece < 0:
+            return
     channel = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     used = channel < CHANNELS
     slot = sequence if slots is None else tl.load(slots + sequence)
@@ -63,20 +73,25 @@ def _causal_conv(
         length = tl.where(slot < capacity, length, 0)
         state += slot.to(tl.int64) * slot_stride + channel * channel_stride
 
-    for first in range(0, length, ROWS):
+    shift = tl.zeros((1, COLUMNS), tl.float32)
+    if bias is not None:
+        shift += tl.load(bias + channel, used, 0.0).to(tl.float32)
+    taps: tl.tuple = ()
+    for tap in tl.static_range(WINDOW):
+        taps += (tl.load(weight + channel * WINDOW + tap, used, 0.0).to(tl.float32),)
+    stop = tl.minimum(length, (piece + 1) * PIECE) if PIECE else length
+    for first in range(piece * PIECE, stop, ROWS):
         time = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         inside = (time < length) & used
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        if bias is not None:
-            total += tl.load(bias + channel, used, 0.0).to(tl.float32)
+        total = shift
         for tap in tl.static_range(WINDOW):
             inputs = _recall(x, state, time - (WINDOW - 1 - tap), inside, stride, age_stride, KEPT)
-            total += inputs * tl.load(weight + channel * WINDOW + tap, used, 0.0).to(tl.float32)
+            total += inputs * taps[tap]
         tl.store(out + time * CHANNELS, tl.div_rn(total, 1.0 + accurate_exp(-total)), inside)
 
     if state is not None:
         entry = tl.arange(0, BLOCK_KEPT)[:, None]
-        moving = (entry < KEPT) & used & (length > 0)
+        moving = (entry < KEPT) & used & (length > 0) & (piece == 0)
         latest = _recall(x, state, length - KEPT + entry, moving, stride, age_stride, KEPT)
         tl.debug_barrier()  # Other threads read the entries that this one overwrites.
         tl.store(state + entry * age_stride, latest, moving)
@@ -89,18 +104,22 @@ def causal_conv(
     batch: StateBatch,
     state: torch.Tensor | None,
 ) -> torch.Tensor:
-    """One program walks some channels of one sequence, and then moves their state on.
+    """One program walks some channels of one sequence, or of one piece if sequences are long.
 
+    Only the first piece reads the state, so its program moves the state on.
     A slot outside the state makes its sequence padding: refusing it would need the host.
     """
     channels, window = weight.shape
     out = x.new_zeros(x.shape)
     capacity, _, kept = (0, 0, 0) if state is None else state.shape
+    piece = _PIECE * ceil_div(window, _PIECE) if len(x) > 2 * batch.count > 0 else 0
+    pieces = ragged_tiles(len(x), batch.count, piece) if piece else batch.count
     launch(
         _causal_conv,
-        batch.count * ceil_div(channels, _COLUMNS),
-        *(out, x, weight, bias, batch.offsets, batch.slots, state, x.stride(0), capacity),
+        pieces * ceil_div(channels, _COLUMNS),
+        *(out, x, weight, bias, batch.offsets, batch.slots, state),
+        *(x.stride(0), batch.count, capacity),
         *((0, 0, 0) if state is None else state.stride()),
-        *(channels, window, kept, next_power_of_two(kept), _ROWS, _COLUMNS),
+        *(channels, window, kept, next_power_of_two(kept), _ROWS, _COLUMNS, piece),
     )
     return out

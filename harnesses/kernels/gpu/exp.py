@@ -33,6 +33,15 @@ def accurate_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = accurate_exp(-tl.abs(x))
+    near_one = 1.0 + small
+    # log(1 + small), corrected for what rounding the sum lost.
+    lost = tl.div_rn(small - (near_one - 1.0), near_one)
+    return tl.where(x > 0.0, x, 0.0) + (tl.log(near_one) + lost)
+
+
+@triton.jit
 def _exp(out: tl.tensor, x: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < count

@@ -5,20 +5,12 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import StateBatch
-from harnesses.kernels.gpu.exp import accurate_exp
+from harnesses.kernels.gpu.exp import accurate_exp, softplus
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from harnesses.kernels.gpu.mamba_prefill import mamba_prefill, suits
 from harnesses.kernels.gpu.tree import tree_sum
 
 _ROWS = 8  # Of one head's [P, N] state, held in the registers of one warp.
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = accurate_exp(-tl.abs(x))
-    near_one = 1.0 + small
-    # log(1 + small), corrected for what rounding the sum lost.
-    lost = tl.div_rn(small - (near_one - 1.0), near_one)
-    return tl.where(x > 0.0, x, 0.0) + (tl.log(near_one) + lost)
 
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["offsets", "slots"])
@@ -70,7 +62,7 @@ def _mamba_scan(
 
     for time in range(length):
         row = start + time
-        step = _softplus(tl.load(dt + row * dt_row + head).to(tl.float32) + shift)
+        step = softplus(tl.load(dt + row * dt_row + head).to(tl.float32) + shift)
         values = tl.load(x + row * x_row + head * x_head + p, p < WIDTH, 0.0).to(tl.float32)
         into = tl.load(b + row * b_row + group * b_group + n, n < SIZE, 0.0).to(tl.float32)
         read = tl.load(c + row * c_row + group * c_group + n, n < SIZE, 0.0).to(tl.float32)
@@ -97,6 +89,8 @@ def mamba_scan(
 
     A slot outside the state makes its sequence padding: refusing it would need the host.
     """
+    if suits(x, b, batch):
+        return mamba_prefill(x, dt, b, c, a_log, d, dt_bias, batch, state)
     (_, heads, width), (_, groups, size) = x.shape, b.shape
     out = x.new_zeros(x.shape)
     launch(
