@@ -1,5 +1,6 @@
 """The short convolution in front of a Mamba scan."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,8 +42,14 @@ def causal_conv(
     return recurrent(backend(x).causal_conv, _backward, state, *operands, batch)
 
 
+def _backward(grad: Tensor, x: Tensor, *others: Any) -> Sequence[Tensor | None]:
+    if x.is_cuda:
+        return backend(x).causal_conv_backward(grad, x, *others)
+    return _plain_backward(grad, x, *others)
+
+
 @derivative_of
-def _backward(x: Tensor, weight: Tensor, bias: Tensor | None, batch: StateBatch) -> Tensor:
+def _plain_backward(x: Tensor, weight: Tensor, bias: Tensor | None, batch: StateBatch) -> Tensor:
     owners = batch.owners(len(x))[:, None]
     x = x.where(owners >= 0, 0)
     total = x.new_zeros(()) if bias is None else bias

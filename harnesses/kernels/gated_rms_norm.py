@@ -1,5 +1,8 @@
 """The gated, grouped norm that follows a Mamba scan."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,8 +28,14 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: 
     return differentiable(backend(x).gated_rms_norm, _backward, *operands, eps, groups)
 
 
+def _backward(grad: Tensor, x: Tensor, *others: Any) -> Sequence[Tensor | None]:
+    if x.is_cuda:
+        return backend(x).gated_rms_norm_backward(grad, x, *others)
+    return _plain_backward(grad, x, *others)
+
+
 @derivative_of
-def _backward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+def _plain_backward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
     parts = (functional.silu(gate) * x).unflatten(1, (groups, -1))
     return (parts * torch.rsqrt(parts.square().mean(-1, keepdim=True) + eps)).flatten(1) * weight
 

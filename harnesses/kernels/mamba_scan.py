@@ -1,5 +1,6 @@
 """Mamba2's selective scan."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ from harnesses.kernels.record import Arguments, Draws, Operator, wide
 from harnesses.kernels.states import check_batch, recurrent
 
 _BACKWARD_TOKENS = 64  # The backward pass takes the chunked form, with chunks of this size.
+_WIDEST_TILE = 128  # Of a state that its Triton kernels can hold in shared memory.
 
 
 def mamba_scan(
@@ -57,8 +59,17 @@ def mamba_scan(
     return recurrent(backend(x).mamba_scan, _backward, state, *operands, batch)
 
 
-@derivative_of
 def _backward(
+    grad: Tensor, x: Tensor, dt: Tensor, b: Tensor, *others: Any
+) -> Sequence[Tensor | None]:
+    """Tensor cores would cost float32 its precision, and a state may overflow FP16."""
+    if x.is_cuda and x.dtype == torch.bfloat16 and max(x.shape[2], b.shape[2]) <= _WIDEST_TILE:
+        return backend(x).mamba_scan_backward(grad, x, dt, b, *others)
+    return _plain_backward(grad, x, dt, b, *others)
+
+
+@derivative_of
+def _plain_backward(
     x: Tensor,
     dt: Tensor,
     b: Tensor,

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.gpu.exp import accurate_exp
-from harnesses.kernels.gpu.launch import launch, next_power_of_two
+from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.tree import tree_sum
+
+_BACKWARD_ROWS = 32  # For one program, which sums their shares of the weight's gradient.
 
 
 @triton.jit
@@ -47,3 +49,63 @@ def gated_rms_norm(
         *(groups, width, next_power_of_two(width)),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gated_rms_norm_backward(
+    grad_x: tl.tensor,
+    grad_gate: tl.tensor,
+    sums: tl.tensor,
+    grad: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    x_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    block, index = (tl.program_id(0) // GROUPS).to(tl.int64), tl.arange(0, BLOCK)
+    column, inside = tl.program_id(0) % GROUPS * WIDTH + index, index < WIDTH
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    of_gain = tl.zeros((BLOCK,), tl.float32)
+    for row in range(block * ROWS, tl.minimum(block * ROWS + ROWS, rows)):
+        place = row * (GROUPS * WIDTH) + column
+        gates = tl.load(gate + row * gate_stride + column, inside, 0.0).to(tl.float32)
+        values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+        given = tl.load(grad + place, inside, 0.0).to(tl.float32)
+        sigmoid = 1.0 / (1.0 + accurate_exp(-gates))
+        gated = gates * sigmoid * values
+        inverse = tl.rsqrt(tl.sum(gated * gated) / WIDTH + eps)
+        normed, of_normed = gated * inverse, given * gain
+        of_gated = (of_normed - normed * (tl.sum(of_normed * normed) / WIDTH)) * inverse
+        of_gain += given * normed
+        tl.store(grad_x + place, of_gated * gates * sigmoid, inside)
+        slope = sigmoid * (1.0 + gates * (1.0 - sigmoid))
+        tl.store(grad_gate + place, of_gated * values * slope, inside)
+    tl.store(sums + block * (GROUPS * WIDTH) + column, of_gain, inside)
+
+
+def gated_rms_norm_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    groups: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    blocks, width = ceil_div(len(x), _BACKWARD_ROWS), x.shape[1] // groups
+    grad_x, grad_gate = x.new_empty(x.shape), x.new_empty(x.shape)
+    sums = x.new_empty((blocks, x.shape[1]), dtype=torch.float32)
+    launch(
+        _gated_rms_norm_backward,
+        blocks * groups,
+        *(grad_x, grad_gate, sums, grad.contiguous(), x, gate, weight, len(x)),
+        *(x.stride(0), gate.stride(0), float(eps), groups, width, next_power_of_two(width)),
+        _BACKWARD_ROWS,
+    )
+    return grad_x, grad_gate, sums.sum(0)

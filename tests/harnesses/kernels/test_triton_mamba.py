@@ -1,17 +1,21 @@
 """The Triton kernels of hybrids: at Nemotron-3-Nano's shapes on a GPU, small when interpreted."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from harnesses.kernels import cpu, gpu
+from harnesses.kernels.gpu.mamba_prefill import suits
 from tests.harnesses.kernels import checks, recurrent
 from tests.harnesses.kernels.recurrent import packed
 from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
     INTERPRETED,
+    assert_right,
     interpreter_like_hardware,
     misaligned,
     pytestmark,
@@ -42,7 +46,9 @@ def scan_inputs(tokens, dtype=HALF):
 
 @dtypes
 @pytest.mark.parametrize("kept", [3, 4])
-def test_causal_conv(dtype, kept):
+def test_causal_conv(dtype, kept, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(import_module(gpu.causal_conv.__module__), "_PIECE", 16)
     lengths = sized([2, 19], LENGTHS)
     x, *parameters = inputs = conv_inputs(sum(lengths), dtype)
     result = gpu.causal_conv(*inputs, packed(lengths, DEVICE), None)
@@ -79,6 +85,53 @@ def test_gated_rms_norm(dtype):
     checks.assert_same_bits(gpu.gated_rms_norm(*alone, inputs[2], 1e-5, GROUPS), result[-1:])
 
 
+def assert_gradients(backward, formula, inputs, streams, lengths, slack):
+    """Against float64, with NaN in the rows of padding before, between and after the sequences."""
+    leaves = [it.double().requires_grad_() for it in inputs]
+    result = recurrent.each_sequence(formula, lengths, streams)(*leaves)
+    grad = random(*result.shape)
+    expected = torch.autograd.grad(result, leaves, grad.double())
+
+    first, *others = lengths
+    batch = packed([first, 3, 0, *others], DEVICE, [0, -1, *range(1, 1 + len(lengths))], start=2)
+    real = batch.owners(sum(lengths) + 6) >= 0
+
+    def padded(it):
+        return it.new_full((len(real), *it.shape[1:]), torch.nan).index_put((real,), it)
+
+    arguments = padded(grad), *map(padded, inputs[:streams]), *inputs[streams:], batch
+    found = backward(*arguments)
+    for index, (gradient, exact) in enumerate(zip(found, expected, strict=True)):
+        if index < streams:
+            assert not gradient[~real].any()
+        assert_right((gradient[real] if index < streams else gradient).to(HALF), exact, slack)
+    for again, gradient in zip(backward(*arguments), found, strict=True):
+        checks.assert_same_bits(again, gradient)
+
+
+def test_the_scans_gradients():
+    lengths = sized([3, 135], LENGTHS)
+    inputs = scan_inputs(sum(lengths))
+    assert_gradients(gpu.mamba_scan_backward, recurrent.scan_formula, inputs, 4, lengths, 2)
+
+
+def test_the_convolutions_gradients():
+    lengths = sized([2, 70], LENGTHS)
+    inputs = conv_inputs(sum(lengths))
+    assert_gradients(gpu.causal_conv_backward, recurrent.conv_formula, inputs, 1, lengths, 1)
+
+
+def test_the_gated_norms_gradients():
+    rows, width = sized((34, 2 * 21), (300, 4096))
+    grad, *inputs = random(rows, width), random(rows, width), random(rows, width), random(width)
+    leaves = [it.requires_grad_() for it in doubles(inputs)]
+    exact = recurrent.norm_formula(*leaves, 1e-5, GROUPS)
+    expected = torch.autograd.grad(exact, leaves, grad.double())
+    found = gpu.gated_rms_norm_backward(grad, *map(misaligned, inputs), 1e-5, GROUPS)
+    for gradient, wanted in zip(found, expected, strict=True):
+        assert_right(gradient.to(HALF), wanted)
+
+
 @pytest.mark.parametrize(("dtype", "normalize"), [(torch.float32, True), (torch.float64, False)])
 def test_top_sigmoids_agrees_with_the_cpu(dtype, normalize):
     rows, experts, top_k = sized((3, 11, 3), (100, 128, 6))
@@ -91,6 +144,23 @@ def test_top_sigmoids_agrees_with_the_cpu(dtype, normalize):
 
 
 if not INTERPRETED:
+
+    @dtypes
+    def test_a_long_scan_has_the_bits_and_the_state_of_decode_steps(dtype):
+        inputs, start = scan_inputs(21, dtype), random(2, HEADS, WIDTH, SIZE, dtype=torch.float32)
+        inputs[0][:, 0], start[:, 0] = -0.0, -0.0  # Tokens past the end must keep a zero's sign.
+        inputs[2][:, 0].abs_()
+        whole, stepped = start.clone(), start.clone()
+        batch, one = packed([18, 3], DEVICE, [1, 2]), packed([1], DEVICE, [1])
+        assert suits(inputs[0], inputs[2], batch) and not suits(inputs[0][:1], inputs[2], one)
+        result = gpu.mamba_scan(*inputs, batch, whole)
+        for at in range(18):
+            step = gpu.mamba_scan(
+                *(it[at : at + 1] for it in inputs[:4]), *inputs[4:], one, stepped
+            )
+            checks.assert_same_bits(step[0], result[at])
+        checks.assert_same_bits(whole, stepped)
+        assert not result[18:].any()  # Its slot is outside the state.
 
     def test_decode_steps_replay_from_a_cuda_graph():
         (x, *taps), scan = conv_inputs(64), scan_inputs(64)
