@@ -1,6 +1,7 @@
 """The feed-forward networks of an MoE layer."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from harnesses.kernels.dispatch import INDICES, backend, check, unit_stride
 from harnesses.kernels.gradients import differentiable, needs_gradient
 from harnesses.kernels.grouped_linear import OPERATOR as GROUPED
 from harnesses.kernels.grouped_linear import grouped_linear, row_parallel_grouped_linear
-from harnesses.kernels.mxfp8_linear import mxfp8_of, with_mxfp8
+from harnesses.kernels.mxfp8_linear import Mxfp8Weight, mxfp8_of, with_mxfp8
 from harnesses.kernels.partials import Gather
 from harnesses.kernels.record import Arguments, Draws, Operator
 from harnesses.kernels.squared_relu import OPERATOR as SQUARED_RELU
@@ -76,9 +77,15 @@ def experts_from(
     check("experts: w1", w1, (count, 2 * inner if gated else inner, width), (x.dtype,), beside=x)
 
     whole = slices == 1 and gather is None
-    if fuse and whole and _fusable(x, probs, w1, w2):
-        w1, w2 = unit_stride(w1), unit_stride(w2)
-        return backend(x).experts(unit_stride(x), ids, probs, w1, w2, first_expert)
+    # The fused kernels keep nothing for a backward pass.
+    if fuse and whole and x.is_cuda and w2.numel() and not needs_gradient(x, probs, w1, w2):
+        gpu, routed = backend(x), (unit_stride(x), ids, probs)
+        first, second = mxfp8_of(w1), mxfp8_of(w2)
+        if not first and not second:
+            return gpu.experts(*routed, unit_stride(w1), unit_stride(w2), first_expert)
+        if _stores(first) and _stores(second) and gpu.reads_mxfp8(x, ids.numel(), count):
+            data, scales = zip(first.operands(), second.operands(), strict=True)
+            return gpu.experts(*routed, *data, first_expert, scales)
 
     local = ids.flatten() - first_expert
     # Slots of other ranks' experts sort after the last offset, where grouped_linear gives zeros.
@@ -110,10 +117,8 @@ def _spread_backward(grad: Tensor, x: Tensor, order: Tensor, k: int) -> list[Ten
     return [slots.view(len(x), k, x.shape[1]).sum(1)]
 
 
-def _fusable(x: Tensor, probs: Tensor, w1: Tensor, w2: Tensor) -> bool:
-    """The fused kernels keep nothing for a backward pass, and quantise nothing."""
-    trains = needs_gradient(x, probs, w1, w2)
-    return x.is_cuda and w2.numel() > 0 and not (trains or mxfp8_of(w1) or mxfp8_of(w2))
+def _stores(mxfp8: Mxfp8Weight | None) -> TypeGuard[Mxfp8Weight]:
+    return mxfp8 is not None and mxfp8.stored is not None
 
 
 def _reference(

@@ -26,6 +26,12 @@ class Mxfp8Weight:
     def values(self, parameter: Tensor) -> Tensor:
         return round_to_mxfp8(parameter) if self.stored is None else self.stored.read()
 
+    def operands(self) -> tuple[Tensor, Tensor]:
+        """The stored data and scales, for one matmul that reads them itself."""
+        assert self.stored is not None
+        self.products += 1
+        return self.stored.data, self.stored.scale
+
 
 def mxfp8_of(parameter: Tensor) -> Mxfp8Weight | None:
     return getattr(parameter, "mxfp8", None)

@@ -25,7 +25,7 @@ from harnesses.kernels.gpu.combine import combine
 from harnesses.kernels.gpu.exp import exp
 from harnesses.kernels.gpu.experts import experts
 from harnesses.kernels.gpu.gated_rms_norm import gated_rms_norm, gated_rms_norm_backward
-from harnesses.kernels.gpu.grouped_matmul import grouped_matmul
+from harnesses.kernels.gpu.grouped_matmul import grouped_matmul, reads_mxfp8
 from harnesses.kernels.gpu.log_softmax import log_softmax_at, log_softmax_backward
 from harnesses.kernels.gpu.mamba_backward import mamba_scan_backward
 from harnesses.kernels.gpu.mamba_scan import mamba_scan

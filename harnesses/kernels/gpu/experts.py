@@ -14,6 +14,8 @@ from harnesses.kernels.gpu.grouped_matmul import (
 )
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.matmul import dot_in_order
+from harnesses.kernels.gpu.mxfp8 import round_to_mxfp8, rounded
+from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
 
 
 @triton.jit
@@ -57,6 +59,7 @@ def _first_product(
     hidden: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     weight_tiles: tl.tensor_descriptor,
     probs: tl.tensor,
     order: tl.tensor,
@@ -91,7 +94,11 @@ def _first_product(
         place = tl.arange(0, BLOCK_N)
         weight_row = tl.minimum(start + place // PARTS, inner - 1) + place % PARTS * inner
         weight += expert.to(tl.int64) * expert_stride + weight_row.to(tl.int64) * weight_stride
-        total = dot_in_order(x, real, weight, depth, BLOCK_K, WHOLE_BLOCKS)
+        if scales is None:
+            total = dot_in_order(x, real, weight, depth, BLOCK_K, WHOLE_BLOCKS)
+        else:
+            words = scale_words(scales, expert, weight_row, PARTS * inner, depth)
+            total = dot_with_mxfp8(x, real, weight, words, depth, WHOLE_BLOCKS)
         total = tl.reshape(total, (BLOCK_M, WIDTH, PARTS))
     else:
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -108,6 +115,8 @@ def _first_product(
     else:
         value = activate(tl.reshape(total, (BLOCK_M, WIDTH)), None)
     value *= tl.load(probs + slot, real, 0.0)[:, None]
+    if scales is not None:
+        value = rounded(value.to(tl.bfloat16))
     column = start + tl.arange(0, WIDTH)[None, :]
     tl.store(hidden + row[:, None] * inner + column, value, real[:, None] & (column < inner))
 
@@ -119,8 +128,15 @@ def experts(
     w1: torch.Tensor,
     w2: torch.Tensor,
     first_expert: int,
+    scales: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """[rows, k, H]. The first matmul gathers its rows and activates; the second scatters them."""
+    """[rows, k, H]. The first matmul gathers its rows and activates; the second scatters them.
+
+    With `scales`, the weights are MXFP8 data, and each matmul's input is rounded to MXFP8.
+    """
+    s1, s2 = scales or (None, None)
+    if scales:
+        x = round_to_mxfp8(x.contiguous())
     (count, width, inner), slots = w2.shape, ids.numel()
     order, offsets = (x.new_empty(size, dtype=torch.int32) for size in (slots, count + 1))
     block = 256 if slots <= 512 else 4096
@@ -128,18 +144,18 @@ def experts(
     launch(_sort_slots, count + 1, *arguments, num_warps=2 if block == 256 else 16)
 
     hidden, parts = x.new_empty((slots, inner)), w1.shape[1] // inner
-    tile, tiles = choose_tile(slots, count, x.itemsize), None
-    if width % tile.depth == 0 and worth_copying(tile, x, w1):
+    tile, tiles = choose_tile(slots, count, w1.itemsize), None
+    if scales is None and width % tile.depth == 0 and worth_copying(tile, x, w1):
         shape = [parts, tile.columns // parts, tile.depth]
         tiles = TensorDescriptor.from_tensor(w1.view(-1, inner, width), shape)
     launch(
         _first_product,
         min(slots, ceil_div(slots, tile.rows) + count) * ceil_div(inner, tile.columns // parts),
-        *(hidden, x, w1, tiles, probs.contiguous(), order, offsets, slots, count, inner, width),
+        *(hidden, x, w1, s1, tiles, probs.contiguous(), order, offsets, slots, count, inner, width),
         *(x.stride(0), w1.stride(0), w1.stride(1), ids.shape[1], parts),
         *(next_power_of_two(count + 1), tile.rows, tile.columns, tile.depth),
         width % tile.depth == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return grouped_matmul(hidden, w2, offsets, order).view(*ids.shape, width)
+    return grouped_matmul(hidden, w2, offsets, order, s2).view(*ids.shape, width)

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from harnesses.kernels.gpu.hopper import on_hopper
 from harnesses.kernels.gpu.launch import Tile, ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
+from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
 from harnesses.kernels.gpu.persistent_matmul import copyable
 
 # Each with the most rows that an expert may have on average for it to be chosen.
@@ -16,12 +18,24 @@ TILES = (
     (96, Tile(64, 128, 64, 4, 3)),
     (float("inf"), Tile(128, 128, 64, 8, 3)),
 )
+# With more rows, dequantising a weight once beats doing so in every tile.
+MXFP8_TILES = (
+    (8, Tile(16, 64, 128, 4, 3)),
+    (20, Tile(32, 64, 128, 4, 3)),
+    (128, Tile(64, 128, 128, 4, 2)),
+)
 
 
 def choose_tile(rows: int, experts: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return FLOAT32_TILES[-1 if rows <= 16 * experts else 0]
-    return next(tile for most, tile in TILES if rows <= most * experts)
+    tiles = MXFP8_TILES if itemsize == 1 else TILES
+    return next(tile for most, tile in tiles if rows <= most * experts)
+
+
+def reads_mxfp8(x: torch.Tensor, rows: int, experts: int) -> bool:
+    """Whether the kernels take MXFP8 weights for this many rows."""
+    return rows <= MXFP8_TILES[-1][0] * experts and on_hopper(x)
 
 
 def worth_copying(tile: Tile, x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -60,6 +74,7 @@ def _grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
     offsets: tl.tensor,
@@ -94,8 +109,13 @@ def _grouped_matmul(
 
     if x_tiles is None:
         weight += expert.to(tl.int64) * expert_stride
-        weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
-        total = dot_in_order(x + row * x_stride, real, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
+        weight_row = tl.minimum(column, columns - 1)
+        x_rows, weight_rows = x + row * x_stride, weight + weight_row.to(tl.int64) * weight_stride
+        if scales is None:
+            total = dot_in_order(x_rows, real, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
+        else:
+            words = scale_words(scales, expert, weight_row, columns, depth)
+            total = dot_with_mxfp8(x_rows, real, weight_rows, words, depth, WHOLE_BLOCKS)
     else:  # What a tile holds of the next expert's rows or columns is not stored.
         first, total = tl.min(row).to(tl.int32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         tl.assume(depth > 0)
@@ -106,29 +126,33 @@ def _grouped_matmul(
 
 
 def grouped_matmul(
-    x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, places: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    offsets: torch.Tensor,
+    places: torch.Tensor | None = None,
+    scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rows `offsets[e]:offsets[e + 1]` by `weight[e]`, each with the bits that `matmul` gives it.
 
     `offsets` starts at 0. Rows from its last entry on are zeros. The grid is an upper bound and
     each program finds its own expert, so the host never needs the counts. `places`, a permutation,
-    says where each row's result goes.
+    says where each row's result goes. With `scales`, the weight is MXFP8 data: see `reads_mxfp8`.
     """
     rows, (experts, columns, depth) = x.shape[0], weight.shape
     if not depth:
         return x.new_zeros((rows, columns))
     out = x.new_empty((rows, columns))
-    tile = choose_tile(rows, experts, x.itemsize)
+    tile = choose_tile(rows, experts, weight.itemsize)
     row_tiles = min(rows, ceil_div(rows, tile.rows) + experts)
     tiles = [None, None]
-    if worth_copying(tile, x, weight):
+    if scales is None and worth_copying(tile, x, weight):
         tiles[0] = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
         tiles[1] = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.columns, tile.depth])
     launch(
         _grouped_matmul,
         row_tiles * ceil_div(columns, tile.columns),
         out,
-        *(x, weight, *tiles, offsets.contiguous(), places, rows, experts, columns, depth),
+        *(x, weight, scales, *tiles, offsets.contiguous(), places, rows, experts, columns, depth),
         *(x.stride(0), weight.stride(0), weight.stride(1), next_power_of_two(experts + 1)),
         *(tile.rows, tile.columns, tile.depth, depth % tile.depth == 0),
         num_warps=tile.warps,

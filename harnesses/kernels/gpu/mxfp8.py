@@ -60,6 +60,14 @@ def _decode(byte: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return (bits | (byte & 0x80) << 8).to(tl.int16)
 
 
+@triton.jit
+def rounded(x: tl.tensor) -> tl.tensor:
+    """`round_to_mxfp8` of a BF16 tile whose rows are whole blocks."""
+    blocks = tl.reshape(x, (x.numel // 32, 32)).to(tl.int16, bitcast=True)
+    byte, scale = _encode(blocks.to(tl.int32))
+    return tl.reshape(_decode(byte, scale), x.shape).to(tl.bfloat16, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["blocks"])
 def _round(out: tl.tensor, x: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr) -> None:
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)

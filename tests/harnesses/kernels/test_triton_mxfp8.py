@@ -81,3 +81,29 @@ def test_a_cuda_graph_of_experts_sees_new_weights_and_keeps_each_rows_bits():
     graph.replay()
     assert replayed.abs().sum() > 0
     assert_same_bits(replayed, kernels.experts(x, ids, probs, *new)[:3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("activation", "width", "inner"),
+    [("swiglu", 2048, 768), ("squared_relu", 2688, 1856), ("swiglu", 96, 160)],
+)
+def test_fused_experts_read_mxfp8_and_keep_the_bits_of_their_parts(activation, width, inner):
+    shapes = (8, inner * (2 if activation == "swiglu" else 1), width), (8, width, inner)
+    weights = []
+    for shape in shapes:
+        sizes = 2.0 ** torch.randint(-12, -3, (*shape[:2], shape[2] // 32), device="cuda")
+        values = torch.randn(shape, device="cuda") * sizes.repeat_interleave(32, 2)
+        values[:, 5], values[:, 6] = 0, values[:, 6] * 2.0**-120
+        weights.append(torch.full_like(values, torch.nan, dtype=torch.bfloat16))
+        weights[-1].mxfp8 = Mxfp8Weight(stored(values.bfloat16()))
+    x = torch.randn(600, width, device="cuda").bfloat16()
+    probs, ids = torch.rand(600, 12, device="cuda").topk(2)
+    kernels = Kernels()
+    expected = kernels.experts(x, ids, probs, *weights, activation, 2)
+    assert expected.isfinite().all()
+    for rows in 1, 30, 70, 500:
+        found = kernels.experts(x[:rows], ids[:rows], probs[:rows], *weights, activation, 2)
+        assert_same_bits(found, expected[:rows])
+    assert kernels.calls["grouped_linear"] == 2  # All in the first call, which has too many rows.
+    assert [it.mxfp8.products for it in weights] == [5, 5]
