@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import torch
 triton = pytest.importorskip("triton")
 
 from harnesses.kernels import AttentionBatch, StateBatch, gpu  # noqa: E402
+from harnesses.kernels.mxfp8 import Mxfp8Tensor  # noqa: E402
 
 HOPPER_SHARED_MEMORY = 227 * 1024
 
@@ -51,6 +53,13 @@ def compiled(monkeypatch):
     return kernels
 
 
+@pytest.fixture
+def hopper(compiled, monkeypatch):
+    for module in "attention_prefill", "mamba_prefill":
+        monkeypatch.setattr(import_module(f"{gpu.__name__}.{module}"), "on_hopper", lambda _: True)
+    return compiled
+
+
 def blank(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
@@ -79,6 +88,13 @@ def mix():
     gpu.experts(blank(512, 256), *routes, *weights, 0)
 
 
+def mix_in_mxfp8():
+    first, second = (Mxfp8Tensor.zeros((4, 256, depth), "cpu") for depth in (256, 128))
+    for rows in 1, 32, 256:  # One for each tile.
+        routed = blank(rows, 256), indices(rows, 2), blank(rows, 2, dtype=torch.float32)
+        gpu.experts(*routed, first.data, second.data, 0, (first.scale, second.scale))
+
+
 def attend_backward():
     q, k = blank(64, 32, 128), blank(64, 8, 128)
     batch = AttentionBatch(indices(2), indices(1), 64, key_offsets=indices(1))
@@ -103,8 +119,12 @@ def convolve():
     gpu.causal_conv(*inputs, StateBatch(indices(3)), None)
 
 
+def scan_inputs(tokens):
+    return blank(tokens, 64, 64), blank(tokens, 64), *[blank(tokens, 8, 128)] * 2, *[blank(64)] * 3
+
+
 def scan():
-    inputs = blank(2, 64, 64), blank(2, 64), *[blank(2, 8, 128)] * 2, *[blank(64)] * 3
+    inputs = scan_inputs(2)
     state = blank(5, 64, 64, 128, dtype=torch.float32)
     gpu.mamba_scan(*inputs, StateBatch(indices(3), indices(2)), state)
     gpu.mamba_scan(*inputs, StateBatch(indices(3)), None)
@@ -175,6 +195,42 @@ def test_the_matmul_issues_tensor_core_instructions_without_waiting(compiled):
     multiply(4096, torch.bfloat16, torch.bfloat16)
     order = re.findall(r"HGMMA|WARPGROUP.DEPBAR", compiled[0].asm["sass"])
     assert order[:4] == ["HGMMA"] * 4
+
+
+def test_prefill_computes_a_softmax_while_the_tensor_cores_work(hopper):
+    attend(64)
+    (kernel,) = hopper
+    assert kernel.name == "_attention_prefill" and kernel.metadata.shared <= HOPPER_SHARED_MEMORY
+    order = " ".join(re.findall(r"MUFU\.EX2|DEPBAR\.LE gsb0, 0x\d", kernel.asm["sass"]))
+    assert order.count("0x1" + " MUFU.EX2" * 32) == 2
+    assert not re.search(r"div\.full|mma\.sync", kernel.asm["ptx"])
+
+
+def test_long_sequences_take_the_specialised_scan(hopper):
+    for tokens in 1, 64:
+        gpu.mamba_scan(*scan_inputs(tokens), StateBatch(indices(2)), None)
+    assert [it.name for it in hopper] == ["_mamba_scan", "_steps", "_mamba_prefill"]
+    fused = re.findall(r"fma\.rn\.f32", hopper[2].asm["ptx"])
+    assert len(fused) == 8 * 32  # The update alone, for a turn's tokens and a thread's values.
+
+
+@pytest.mark.slow
+def test_mxfp8_experts_avoid_the_instruction_that_shuffles_k(compiled):
+    mix_in_mxfp8()
+    matmuls = [it.asm["ptx"] for it in compiled if it.name not in ("_round", "_sort_slots")]
+    assert len(matmuls) == 6 and all("wgmma" in it and "mma.sync" not in it for it in matmuls)
+
+
+@pytest.mark.slow
+def test_the_backward_passes_of_mamba_add_in_a_fixed_order(compiled):
+    x, batch, inputs = blank(9, 4096), StateBatch(indices(2)), scan_inputs(9)
+    gpu.mamba_scan_backward(inputs[0], *inputs, batch)
+    gpu.causal_conv_backward(x, x, blank(4096, 4), x[0], batch)
+    gpu.gated_rms_norm_backward(x, x, x, x[0], 1e-5, 8)
+    assert len(compiled) == 9
+    for kernel in compiled:
+        assert kernel.metadata.shared <= HOPPER_SHARED_MEMORY
+        assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"])
 
 
 def test_the_fused_norms_stay_in_registers(compiled):
