@@ -1,9 +1,10 @@
-"""Each kernel and its peers, in BF16 at the shapes of Qwen3-8B and Qwen3-30B-A3B."""
+"""Each kernel and its peers, in BF16 at the shapes of Qwen3-8B, Qwen3-30B-A3B and Nemotron."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from timing import Call
@@ -12,11 +13,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harnesses import kernels
+from harnesses.kernels.mxfp8 import Mxfp8Tensor
+from harnesses.kernels.mxfp8_linear import Mxfp8Weight
 
 # (N, K) of each model's fused QKV, output and MLP projections.
 LINEARS = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (5120, 2048), (2048, 4096)]
 HEADS, WIDTH, PAGE, VOCABULARY = 32, 128, 16, 151_936
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
+SCAN_HEADS, SCAN_WIDTH, SCAN_GROUPS, SCAN_SIZE = 64, 64, 8, 128
 BEYOND_CACHE = 150_000_000  # Bytes. Calls rotate through this much, as a model's layers do.
 HAVE_VLLM = find_spec("vllm") is not None
 
@@ -45,15 +49,36 @@ def linear() -> Iterator[Case]:
 
 
 def moe() -> Iterator[Case]:
-    w1, w2 = _random(EXPERTS, 2 * INNER, HIDDEN) / 45, _random(EXPERTS, HIDDEN, INNER) / 28
-    functions: dict[str, Callable[..., Tensor]] = {
-        "ours": lambda x, ids, probs: kernels.combine(kernels.experts(x, ids, probs, w1, w2))
-    }
+    w1, w2 = _expert_weights()
+    functions: dict[str, Callable[..., Tensor]] = {"ours": partial(_mix, w1, w2)}
     if HAVE_VLLM:
         from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
         functions["vLLM"] = lambda x, ids, probs: fused_experts(x, w1, w2, probs, ids)
-    for rows in 1, 8, 64, 256, 1024, 4096:
+    return _routed(functions, (1, 8, 64, 256, 1024, 4096), 2)
+
+
+def mxfp8() -> Iterator[Case]:
+    weights: Any = _expert_weights()
+    for weight in weights:
+        weight.mxfp8 = Mxfp8Weight(Mxfp8Tensor.zeros(weight.shape, weight.device))
+        weight.mxfp8.stored.write(weight)
+    functions = {"ours": partial(_mix, *weights), "our BF16": partial(_mix, *_expert_weights())}
+    return _routed(functions, (1, 8, 64, 256), 1)
+
+
+def _expert_weights() -> tuple[Tensor, Tensor]:
+    return _random(EXPERTS, 2 * INNER, HIDDEN) / 45, _random(EXPERTS, HIDDEN, INNER) / 28
+
+
+def _mix(w1: Tensor, w2: Tensor, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+    return kernels.combine(kernels.experts(x, ids, probs, w1, w2))
+
+
+def _routed(
+    functions: Mapping[str, Callable[..., Tensor]], sizes: tuple[int, ...], itemsize: int
+) -> Iterator[Case]:
+    for rows in sizes:
         x = _random(rows, HIDDEN)
         tops = [torch.rand(rows, EXPERTS).topk(TOP_K) for _ in range(8 if rows < 64 else 2)]
         routes = [(top.indices.int(), top.values) for top in tops]
@@ -61,7 +86,7 @@ def moe() -> Iterator[Case]:
         yield Case(
             f"{rows} tokens",
             {name: [partial(it, x, *route) for route in routes] for name, it in functions.items()},
-            2 * (used * 3 * INNER + 2 * rows) * HIDDEN,
+            (itemsize * used * 3 * INNER + 4 * rows) * HIDDEN,
             2 * rows * TOP_K * 3 * INNER * HIDDEN,
         )
 
@@ -115,6 +140,45 @@ def _attention(sequences: int, queries: int, length: int, kv_heads: int) -> Case
     )
 
 
+def scan() -> Iterator[Case]:
+    for sequences, length in (8, 2048), (1, 16384):
+        yield _scan(sequences, length, trains=False)
+
+
+def scan_training() -> Iterator[Case]:
+    for sequences, length in (8, 2048), (1, 16384):
+        yield _scan(sequences, length, trains=True)
+
+
+def _scan(sequences: int, length: int, trains: bool) -> Case:
+    batch = kernels.StateBatch(torch.arange(sequences + 1, dtype=torch.int32) * length)
+    shapes = (SCAN_HEADS, SCAN_WIDTH), (SCAN_HEADS,), *[(SCAN_GROUPS, SCAN_SIZE)] * 2
+    streams = [_random(sequences * length, *shape) for shape in shapes]
+    a_log, d, dt_bias = _random(SCAN_HEADS), _random(SCAN_HEADS), _random(SCAN_HEADS) - 3
+    leaves = [it.requires_grad_(trains) for it in (*streams, a_log, d, dt_bias)]
+    grad = torch.randn_like(streams[0])
+
+    def chunked() -> Tensor:
+        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+        x, dt, b, c = (it.unflatten(0, (sequences, length)) for it in streams)
+        options = {"D": d, "dt_bias": dt_bias, "dt_softplus": True}
+        return mamba_chunk_scan_combined(x, dt, -a_log.float().exp(), b, c, 128, **options)
+
+    def run(forward: Callable[[], Tensor]) -> object:
+        y = forward()
+        return torch.autograd.grad(y, leaves, grad.view_as(y)) if trains else y
+
+    functions = {"ours": lambda: kernels.mamba_scan(*streams, a_log, d, dt_bias, batch)}
+    if find_spec("mamba_ssm"):
+        functions["mamba-ssm"] = chunked
+    return Case(
+        f"{sequences} × {length} tokens",
+        {name: [partial(run, it)] for name, it in functions.items()},
+        (sum(it.nbytes for it in streams) + grad.nbytes) * (3 if trains else 1),
+    )
+
+
 def rms_norm() -> Iterator[Case]:
     functions: dict[str, Callable[..., object]] = {
         "ours": lambda x, gain: kernels.rms_norm(x, gain, 1e-6),
@@ -154,4 +218,7 @@ def _copies(size: int) -> range:
     return range(min(24, -(-BEYOND_CACHE // size)))
 
 
-CASES = {it.__name__: it for it in (linear, moe, decode, prefill, rms_norm, logprobs)}
+CASES = {
+    it.__name__: it
+    for it in (linear, moe, mxfp8, decode, prefill, scan, scan_training, rms_norm, logprobs)
+}

@@ -1,8 +1,8 @@
 """Time each kernel beside its fastest peer, and beside the memory or arithmetic limit.
 
-python benchmarks/kernels.py [linear moe decode prefill rms_norm logprobs]
+python benchmarks/kernels.py [linear moe mxfp8 decode prefill scan scan_training rms_norm logprobs]
 
-vLLM's kernels are among the peers where it is installed. A CPU times `linear` alone.
+vLLM and mamba-ssm are among the peers where they are installed. A CPU times `linear` alone.
 """
 
 import argparse
