@@ -48,9 +48,10 @@ def test_a_real_model_is_certified_through_two_steps(tmp_path, trainer):
     ("model", "layout"),
     [("tiny-dense", "{tp: 2}"), ("tiny-moe", "{tp: 2, ep: 2}"), ("tiny-moe", "{tp: 2, etp: 2}")],
 )
-def test_several_ranks_are_certified_through_a_refit(tmp_path, model, layout):
+def test_several_ranks_are_certified_through_a_refit_on_loopback(tmp_path, model, layout):
     settings = "steps=1", "training.engine=megatron", f"generation.layout={layout}"
-    report = run_sglang(tmp_path, model, *BRIEFLY, *settings)
+    engine = "generation.engine=tests.harnesses.sglang.loopback:OnLoopback"
+    report = run_sglang(tmp_path, model, *BRIEFLY, *settings, engine)
     assert report["verdict"] == "CERTIFIED" and len(report["sides"]["generation"]["ranks"]) == 2
 
 
