@@ -1,9 +1,11 @@
 """A model, described once: its layers as typed blocks. A family reads it from config.json."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 Activation = Literal["swiglu", "squared_relu"]
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,7 @@ class Rope:
     kind: str  # Transformers' `rope_type`.
     theta: float
     scaling: dict[str, object]  # That kind's other parameters.
+    fraction: float = 1.0  # Of each head, from its start, that is rotated.
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Attention:
     qk_norm: bool = False  # An RMSNorm on each query and key head.
     qkv_bias: bool = False
     output_bias: bool = False
-    window: int | None = None
+    window: int | None = None  # A query sees this many keys, its own the last.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,14 @@ class MoE:
     scale: float = 1.0
     shared: MLP | None = None
     latent: int | None = None  # The width that the routed experts work in, if not the model's.
+    # A token's experts come from its best `top_groups` of this many equal groups.
+    groups: int = 1
+    top_groups: int = 1
+
+    @property
+    def grouping(self) -> dict[str, int]:
+        """The arguments of `route`, which a replacement need not take if there are none."""
+        return {"groups": self.groups, "top_groups": self.top_groups} if self.groups > 1 else {}
 
 
 Block = Attention | Mamba2 | MLP | MoE
@@ -79,13 +90,22 @@ class Names:
     )
     router: str = "gate"
     stacked_experts: tuple[str, str] | None = None  # If two tensors hold all of a layer's experts.
+    expert: tuple[str, str, str] = PROJECTIONS
+
+    def stored(self, name: str) -> str:
+        """Of a tensor whose name has `mlp` for the block, and `PROJECTIONS` within an expert."""
+        for usual, own in zip(PROJECTIONS, self.expert, strict=True):
+            if usual != own:
+                name = re.sub(rf"(\.experts\.\d+)\.{usual}\.", rf"\1.{own}.", name)
+        return name.replace(".mlp.", f".{self.blocks[-1][1]}.")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """Each block reads an RMSNorm of the residual stream, and adds its result to that stream.
 
-    Blocks of one kind are alike, so `attention`, `mamba`, `mlp` and `moe` stand for them all.
+    Blocks of one kind are alike but for their windows, so `attention`, `mamba`, `mlp` and `moe`
+    stand for them all.
     """
 
     layers: tuple[tuple[Block, ...], ...]
@@ -121,6 +141,13 @@ class ModelSpec:
     @property
     def rope(self) -> Rope | None:
         return next((block.rope for block in self.blocks(Attention)), None)
+
+    @property
+    def windows(self) -> list[int]:
+        return sorted({block.window for block in self.blocks(Attention) if block.window})
+
+    def window(self, layer: int) -> int | None:
+        return next((it.window for it in self.layers[layer] if isinstance(it, Attention)), None)
 
     @property
     def experts(self) -> int:

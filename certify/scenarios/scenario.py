@@ -53,5 +53,6 @@ class Workload:
     capabilities: dict[Role, Capabilities]
     experts: int = 0  # In each MoE layer.
     activations: int = 1  # Of one token: the layers times the hidden size.
+    windows: Sequence[int] = ()  # Of the layers with sliding-window attention.
     special: Sequence[int] = (0,)  # Token ids that may be treated otherwise, end-of-sequence first.
     own_prompts: bool = False  # The user's, which may be too few or too short to show anything.
