@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from certify.core.errors import UsageError
+
 Activation = Literal["swiglu", "squared_relu"]
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
@@ -119,11 +121,25 @@ class ModelSpec:
     multipliers: bool = False  # Constants scale the embeddings, scores, blocks' results and logits.
     undescribed: tuple[str, ...] = ()  # What the config asks for that no field here says.
 
+    @property
+    def has_blocks(self) -> bool:
+        """An unknown family's layers are empty, and only an engine's own code can run them."""
+        return any(self.layers)
+
+    def require_blocks(self, needer: str) -> None:
+        if not self.has_blocks:
+            raise UsageError(
+                f"{needer} needs a description of the model's blocks, and certify has none for "
+                f"{self.undescribed[0]}. Such a model runs on transformers, fsdp and vllm, with "
+                "generation.stack=stock (or vLLM's native) and training.stack=stock."
+            )
+
     def blocks(self, kind: type[B]) -> list[B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]
 
     @property
     def attention(self) -> Attention:
+        self.require_blocks("This engine or layout")
         return self.blocks(Attention)[0]
 
     @property

@@ -15,6 +15,7 @@ LATENT = ("mlp.fc1_latent_proj", "mlp.fc2_latent_proj")
 
 def linear_modules(model: Model) -> list[list[str]]:
     """Each layer's paths. Routers, embeddings and the output layer take no recipe."""
+    model.spec.require_blocks("precision.recipe")
     return [
         [f"decoder.layers.{n}.{path}" for block in layer for path in _paths(block)]
         for n, layer in enumerate(model.spec.layers)

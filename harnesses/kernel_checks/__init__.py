@@ -46,6 +46,7 @@ class KernelChecks:
     @cached_property
     def cases(self) -> list[Case]:
         """Outside the invariant stack, an engine calls only what the config names."""
+        self.setup.model.spec.require_blocks("A check of the kernels")
         check_layers(self.setup.model)
         check_invariant(self.setup.model.spec)
         side, cases = self.setup.side, model_cases(self.setup, self.engine.fused_linears)

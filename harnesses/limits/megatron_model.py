@@ -21,6 +21,7 @@ INVARIANT_OPTIONS = {"prefix_caching_mamba_gb": None, "mamba_replay_ssm": False}
 
 def check_blocks(setup: Setup) -> None:
     role, side, spec = setup.role, setup.side, setup.model.spec
+    spec.require_blocks(f"{role}.engine=megatron")
     if invariant := side.stack == "invariant":
         check_invariant(spec)
     variants = {

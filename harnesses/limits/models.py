@@ -31,6 +31,7 @@ def gaps(spec: ModelSpec) -> list[str]:
 
 
 def check_invariant(spec: ModelSpec) -> None:
+    spec.require_blocks("The invariant stack")
     missing = gaps(spec)
     if spec.rope and spec.rope.kind not in STATIC_ROPE:
         missing.append(f"RoPE of type {spec.rope.kind!r}")

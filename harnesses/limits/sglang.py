@@ -160,6 +160,7 @@ def foresee_options(setup: Setup) -> None:
 
 
 def check_spec(spec: ModelSpec, invariant: bool) -> None:
+    spec.require_blocks("SGLang")
     if spec.mamba:
         raise UsageError("certify does not cover Mamba layers in SGLang. Use vLLM or Megatron.")
     if invariant:
