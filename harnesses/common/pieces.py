@@ -69,6 +69,7 @@ class PieceFinder:
     def _stored_name(self, name: str) -> str:
         names = self.spec.names
         name = re.sub(r"^model\b", names.root, name).replace("embed_tokens", names.embeddings)
+        name = names.stored(name)
         return re.sub(r"\.A$", ".A_log", name).replace(".gate.", f".{names.router}.")
 
     def _dense(self, path: str, module: Any, leaf: str, local: Tensor) -> Found:

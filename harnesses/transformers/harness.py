@@ -60,6 +60,8 @@ class TransformersHarness(TorchHarness):
             # The invariant Mamba layer skips padding, so its rows can be moved, though not cut.
             movable = self.invariant and self.spec.mamba
             lost = {"prefix_cache"} if movable else limits.FULL_ATTENTION_ONLY
+            if self.invariant:  # Packing needs no cache.
+                lost = lost - {"packing"}
             features = self.capabilities.features - lost
             self.capabilities = replace(self.capabilities, features=features)
         if (moe := self.spec.moe) and moe.router == "softmax" and not self.invariant:

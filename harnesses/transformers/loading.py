@@ -99,16 +99,16 @@ def checkpoint_parts(
 ) -> list[tuple[str, Sequence[int]]]:
     """The names and shapes of the tensors that lie end to end in one parameter."""
     name = re.sub(r"^model\b", names.root, name).replace(".router.", f".{names.router}.")
-    owner, _, leaf = name.rpartition(".")
+    owner, _, leaf = names.stored(name).rpartition(".")
     if not owner.endswith(".experts"):
-        return [(name, shape)]
+        return [(names.stored(name), shape)]
     if names.stacked_experts:
         stack = names.stacked_experts[leaf == "down_proj"]
         return [(f"{owner.removesuffix('.experts')}.{stack}.weight", shape)]
     parts = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
     experts, rows, columns = shape
     return [
-        (f"{owner}.{expert}.{part}.weight", (rows // len(parts), columns))
+        (names.stored(f"{owner}.{expert}.{part}.weight"), (rows // len(parts), columns))
         for expert in range(experts)
         for part in parts
     ]
