@@ -163,8 +163,19 @@ def check_spec(spec: ModelSpec, invariant: bool) -> None:
     spec.require_blocks("SGLang")
     if spec.mamba:
         raise UsageError("certify does not cover Mamba layers in SGLang. Use vLLM or Megatron.")
-    if invariant:
-        check_invariant(spec)
+    if not invariant:
+        return
+    check_invariant(spec)
+    moe, rope = spec.moe, spec.rope
+    gaps = {
+        "sliding-window attention": spec.windows,
+        "partial RoPE": rope is None or rope.fraction != 1,
+        "a sigmoid router or a shared expert": moe and (moe.router != "softmax" or moe.shared),
+    }
+    for gap in (gap for gap, present in gaps.items() if present):
+        raise UsageError(
+            f"The invariant stack for SGLang does not cover {gap}. Use another engine."
+        )
 
 
 def check_model(setup: Setup) -> None:

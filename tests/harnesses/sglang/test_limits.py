@@ -2,10 +2,12 @@
 
 import pytest
 
+from certify.families import presets, read_spec
 from certify.inputs.model import resolve_model
 from certify.loading import load_config
 from certify.protocol import Setup, UsageError
 from harnesses.limits import ENGINES
+from harnesses.limits.sglang import check_spec
 from harnesses.sglang import plugin
 
 
@@ -31,6 +33,12 @@ def test_a_setting_that_cannot_run_is_named(setting, message):
     with pytest.raises(UsageError, match=message):
         for name in "settings", "model", "cpu":
             checks[name](setup)
+
+
+def test_a_sliding_window_is_refused():
+    windowed = presets()["tiny-dense"] | {"model_type": "mistral", "sliding_window": 16}
+    with pytest.raises(UsageError, match="sliding-window attention"):
+        check_spec(read_spec("windowed", windowed), invariant=True)
 
 
 @pytest.mark.parametrize(
