@@ -107,7 +107,8 @@ class Pipeline:
         reference = sides.reference
         workload = tokenise(reference, config, prompts, sides.capabilities)
         spec = sides.model.spec
-        workload = replace(workload, activations=len(spec.layers) * spec.hidden_size)
+        activations = len(spec.layers) * spec.hidden_size
+        workload = replace(workload, activations=activations, windows=spec.windows)
         if config.router_replay and not workload.experts:
             raise UsageError(
                 f"router_replay=true, but {config.model.name} has no experts. Unset it."
