@@ -211,3 +211,8 @@ class VllmHarness(TorchHarness):
     def _record_routes(self) -> None:
         if self._routes and self.recorder:
             self._routes.record(self.recorder)
+            if self.setup.config.router_replay and (self._routes.choices[:, 0] < 0).any():
+                raise UsageError(
+                    "vLLM's experts route inside their kernel here, and show no choice to replay. "
+                    "Unset router_replay, or use generation.stack=invariant."
+                )

@@ -26,5 +26,5 @@ def assert_certified_through_a_step(report):
 
 
 def assert_failed(report):
-    assert (report.verdict, report.error) == ("FAILED", None)
+    assert (report.verdict, report.error) == ("FAILED", None), report.reasons
     assert report.tokens.mismatched > 0

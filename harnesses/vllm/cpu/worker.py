@@ -52,6 +52,8 @@ def _supply_v2() -> None:
 def _supply_v1() -> None:
     """Older releases have only the V1 model runner on a CPU, and experts in PyTorch."""
     from vllm import _custom_ops
+    from vllm.model_executor.layers.activation import SiluAndMul
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
     from vllm.v1.sample import sampler
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.cpu_model_runner import CPUModelRunner
@@ -65,6 +67,9 @@ def _supply_v1() -> None:
     vars(torch.ops._C)["compute_slot_mapping_kernel_impl"] = operators.map_slots_in_order
     vars(torch.ops._C)["silu_and_mul"] = None  # Looked up, but a CPU runs its PyTorch form.
     compat.replace(_custom_ops, "causal_conv1d_weight_pack", lambda weight: weight[:, None])
+    # The oldest build a module in each call, which fails outside of loading.
+    compat.require(cpu_fused_moe, "_CPU_MOE_ACT_FN")
+    cpu_fused_moe._CPU_MOE_ACT_FN[cpu_fused_moe.MoEActivation.SILU] = SiluAndMul.forward_native
     _uncompile(sampler, "batched_count_greater_than")
     _uncompile(topk_topp_sampler, "compiled_random_sample")
 
