@@ -8,6 +8,7 @@ from typing import Any
 from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.declared import declared_fields
+from harnesses.limits.layouts import check_layout
 from harnesses.limits.models import check_invariant, check_tensor_parallel
 from harnesses.limits.releases import installed
 from harnesses.vllm import plugin
@@ -166,7 +167,7 @@ def foresee_options(setup: Setup) -> None:
 
 
 def check_model(setup: Setup) -> None:
-    _check_layout(setup)
+    check_layout(setup, "vLLM")
     side, spec = setup.side, setup.model.spec
     if side.stack == "invariant":
         check_invariant(spec)
@@ -195,33 +196,4 @@ def check_cpu(setup: Setup) -> None:
         raise UsageError(
             "vLLM's own experts have no expert parallelism on a CPU. Use "
             "generation.layout.etp instead of ep, or generation.stack=invariant."
-        )
-
-
-def _check_layout(setup: Setup) -> None:
-    layout, spec = setup.side.layout, setup.model.spec
-    experts = spec.experts
-    if not experts and layout.ep * layout.etp > 1:
-        raise UsageError("The model has no experts. Leave generation.layout.ep and etp at 1.")
-    if experts and sorted((layout.ep, layout.etp)) != [1, layout.tp]:
-        size = max(layout.tp, layout.ep, layout.etp)
-        raise UsageError(
-            "vLLM spreads experts over its tensor-parallel ranks, but generation.layout has "
-            f"tp={layout.tp}, ep={layout.ep} and etp={layout.etp}. Set tp={size}, and either "
-            f"ep={size} or etp={size}."
-        )
-    if experts % layout.ep:
-        raise UsageError(
-            f"generation.layout.ep={layout.ep} does not divide the model's {experts} experts. "
-            "Use a divisor."
-        )
-    if (heads := spec.attention.heads) % layout.tp:
-        raise UsageError(
-            f"generation.layout.tp={layout.tp} does not divide the model's {heads} heads. "
-            "Use a divisor."
-        )
-    if layout.pp > len(spec.layers):
-        raise UsageError(
-            f"generation.layout.pp={layout.pp} is more than the model's "
-            f"{len(spec.layers)} layers. Use fewer stages."
         )

@@ -10,6 +10,7 @@ import torch
 
 from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Work
 from harnesses.base import Coordinates, TorchHarness
+from harnesses.common.probes import RouteLog, WatchedCalls
 from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
 from harnesses.limits.releases import naming_seams
@@ -18,7 +19,6 @@ from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
 from harnesses.vllm import compat, invariant, settings
 from harnesses.vllm.precision import quantise_model
-from harnesses.vllm.probes import RouteLog, WatchedCalls
 
 if TYPE_CHECKING:
     from harnesses.vllm.stepping import Stepper
@@ -134,7 +134,7 @@ class VllmHarness(TorchHarness):
         if self.setup.timed:
             return
         if moe := self.spec.moe:
-            self._routes = RouteLog(network, most_rows, moe.top_k, self.device)
+            self._routes = RouteLog(compat.routers(network), most_rows, moe.top_k, self.device)
         if self.invariant:
             parts = network, getattr(network, "logits_processor", None)
             self._watched = [WatchedCalls(part, self.watch) for part in parts if part is not None]

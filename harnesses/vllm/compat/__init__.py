@@ -11,6 +11,7 @@ from harnesses.vllm.compat.models import (
     module_kind,
     normalises_heads,
     routed_experts,
+    routers,
 )
 from harnesses.vllm.compat.runners import internals_of
 from harnesses.vllm.compat.samplers import sampler_of
@@ -41,6 +42,7 @@ __all__ = [
     "replace",
     "require",
     "routed_experts",
+    "routers",
     "sampler_of",
     "skip_foreign_warmup",
     "skip_jit_warmup",

@@ -40,6 +40,14 @@ def normalises_heads(module: torch.nn.Module) -> bool:
     return found
 
 
+def routers(network: Any) -> dict[str, Any]:
+    """For each MoE block's path, the function that subscribes to its router's choices."""
+    blocks = {path: it for path, it in network.named_modules() if module_kind(it) == "mixture"}
+    for block in blocks.values():
+        require(block.experts.router, "set_capture_fn")
+    return {path: block.experts.router.set_capture_fn for path, block in blocks.items()}
+
+
 def routed_experts(block: Any) -> Any:
     """The owner of a mixture's `w13_weight`, `w2_weight` and `expert_map`."""
     require(block.experts, "routed_experts", "router")
