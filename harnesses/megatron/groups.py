@@ -1,7 +1,5 @@
 """Megatron's process groups for a layout."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from certify.protocol import Setup
 from harnesses.common.distributed import PATIENCE
 from harnesses.kernels.collectives import gathered
+from harnesses.kernels.partials import Exchange
 
 
 def make_groups(setup: Setup) -> Any:
@@ -39,6 +38,6 @@ def gather(group: Any, tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
     return tensor if group.size() == 1 else gathered(tensor, group, dim)
 
 
-def gatherer(group: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def gatherer(group: Any) -> Exchange | None:
     """The `gather` argument of a row-parallel kernel."""
-    return partial(gather, group) if group.size() > 1 else None
+    return Exchange(group) if group.size() > 1 else None
