@@ -17,10 +17,12 @@ from transformers.utils import chat_template_utils
 
 from harnesses.common.forwards import is_one_of, is_patched, is_replaced
 from harnesses.common.patching import Seams
-from harnesses.limits.releases import remedy
+from harnesses.limits.releases import TESTED
 from harnesses.limits.transformers import check_release
 
-_seams = Seams(lambda: f"Transformers {transformers.__version__}", remedy("transformers"))
+_seams = Seams(
+    lambda: f"Transformers {transformers.__version__}", f"Install {TESTED['transformers'][-1]}."
+)
 
 ATTENTION = "certify_invariant"
 MAMBA_LAYERS = ("linear_attention", "mamba")  # In `layer_types`. The second is the older name.

@@ -7,7 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from certify.core.errors import UsageError
 from harnesses import is_invariant, kernels
+from harnesses.limits.vllm import version
 from harnesses.transformers import make_invariant
 from harnesses.vllm import compat, plugin
 from tests.faults.running import only
@@ -55,6 +57,12 @@ def test_two_ranks_certify(tmp_path, layout):
 @pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe"])
 def test_stock_fails(tmp_path, model):
     common.assert_failed(run(tmp_path, *common.STOCK, model=model))
+
+
+@pytest.mark.skipif(version() not in ("0.24.0", "0.26.0"), reason="this release shows its routes")
+def test_a_replay_of_routes_that_stock_hides_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="no choice to replay"):
+        run(tmp_path, *common.STOCK, "router_replay=true", model="tiny-moe")
 
 
 def test_the_variable_alone_decides_a_jobs_prompt_logprobs(tmp_path):
