@@ -9,7 +9,13 @@ from harnesses.vllm.attention import InvariantBackend, PagedAttention
 
 
 def torch_attention(
-    output: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float
+    output: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: AttentionBatch,
+    scale: float,
+    window: int | None = None,
 ) -> Tensor:
     assert batch.block_table is not None
     output.zero_()
@@ -21,6 +27,8 @@ def torch_attention(
         queries, keys, values = (x.transpose(0, 1)[None] for x in operands)
         count = rows.stop - rows.start
         visible = torch.ones(count, length, dtype=torch.bool).tril(length - count)
+        if window is not None:
+            visible = visible.triu(length - count - window + 1)
         output[rows] = scaled_dot_product_attention(
             queries, keys, values, visible, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
