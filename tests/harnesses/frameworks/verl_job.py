@@ -137,7 +137,8 @@ def main(store, rank, ranks, *overrides):
         with engine.train_mode():
             metrics = engine.train_batch(batch, partial(ppo_loss, config=actor))["metrics"]
         bits = (
-            batch[it].values().view(torch.int32) for it in ("old_log_probs", "rollout_log_probs")
+            batch[it].values().float().view(torch.int32)
+            for it in ("old_log_probs", "rollout_log_probs")
         )
         differing = torch.ne(*bits)
         steps.append({"tokens": len(differing), "differing": int(differing.sum())})
