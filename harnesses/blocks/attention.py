@@ -7,6 +7,8 @@ from certify.core.spec import Attention
 from harnesses.blocks.base import ELEMENT, Case, Shapes, Step
 from harnesses.models.architecture import read_architecture, rotary_table
 
+SHORT_WINDOW = 100  # A sample's sequences may never reach the edge of the model's own.
+
 
 def steps(block: Attention, norm: str) -> Iterator[Step]:
     queries, keys = block.heads * block.head_size, block.kv_heads * block.head_size
@@ -31,7 +33,13 @@ def cases(block: Attention, shapes: Shapes) -> Iterator[Case]:
     if block.rope:
         table = partial(rotary_table, read_architecture(shapes.setup.model))
         for count in heads, kv_heads:
-            yield Case("rope", f"{count} heads of {size}", (count, table), ELEMENT * count * size)
-    label = f"{heads} heads over {kv_heads}, of {size}"
-    yield Case("attention", label, (heads, kv_heads, size), 4 * heads * size)
+            label = f"{count} heads of {size}"
+            yield Case("rope", label, (count, table, size), ELEMENT * count * size)
+    label, work = f"{heads} heads over {kv_heads}, of {size}", 4 * heads * size
+    if block.window is None:
+        yield Case("attention", label, (heads, kv_heads, size), work)
+    else:
+        for window in sorted({min(block.window, SHORT_WINDOW), block.window}):
+            shape = heads, kv_heads, size, window
+            yield Case("attention", f"{label}, window of {window}", shape, work)
     yield shapes.row_parallel(heads * size)

@@ -27,6 +27,7 @@ def cases(block: MoE, shapes: Shapes) -> Iterator[Case]:
     dtype = torch.float64 if shapes.setup.config.precision.router == "fp64" else torch.float32
     choice = {"top_k": top_k, "normalize": block.normalize, "dtype": dtype}
     scale = block.scale if block.router == "sigmoid" else None
+    choice |= block.grouping
     yield Case("route", f"{top_k} of {count}", (width, count, choice, scale), 20 * width * count)
     first = inner * len(mlp.PROJECTIONS[activation])
     for shape in (width, first, local), (inner, width, local):

@@ -16,9 +16,9 @@ def model_cases(setup: Setup, fuses: bool) -> list[Case]:
 def _cases(shapes: Shapes) -> Iterator[Case]:
     vocabulary = shapes.spec.vocab_size
     yield shapes.norm(shapes.width)
-    blocks = {type(block): block for layer in shapes.spec.layers for block in layer}
-    for kind in filter(blocks.get, BLOCKS):
-        yield from BLOCKS[kind].cases(blocks[kind], shapes)
+    blocks = {repr(block): block for layer in shapes.spec.layers for block in layer}
+    for block in sorted(blocks.values(), key=lambda it: list(BLOCKS).index(type(it))):
+        yield from BLOCKS[type(block)].cases(block, shapes)
     yield from shapes.columns(-(-vocabulary // shapes.tp))
     yield elementwise("logprobs", vocabulary, False)
     yield Case("logprobs", f"{vocabulary}, truncated", (vocabulary, True), 5000 * vocabulary)

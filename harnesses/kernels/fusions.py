@@ -7,7 +7,7 @@ parts run one by one. Either way, each operator's call is counted.
 import torch
 from torch import Tensor
 
-from harnesses.kernels.attention import check_attention
+from harnesses.kernels.attention import check_attention, windowed
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.rope import check_rope
@@ -49,14 +49,15 @@ def attention_into(
     v: Tensor,
     batch: AttentionBatch,
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """`attention`, then a copy into the engine's own buffer."""
     check("attention: out", out, q.shape, (q.dtype,), beside=q)
     if not (_fuses(kernels, q, "attention") and out.is_contiguous()):
-        return out.copy_(kernels.attention(q, k, v, batch, scale))
-    check_attention(q, k, v, batch)
+        return out.copy_(kernels.attention(q, k, v, batch, scale, **windowed(window)))
+    check_attention(q, k, v, batch, window)
     kernels.calls["attention"] += 1
-    return backend(q).attention(*map(unit_stride, (q, k, v)), batch, scale, out)
+    return backend(q).attention(*map(unit_stride, (q, k, v)), batch, scale, out, window)
 
 
 def _fuses(kernels: Kernels, x: Tensor, *operators: str) -> bool:

@@ -17,7 +17,11 @@ def rope(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
     `table[length, D]` is float32, cosines then sines, and gets no gradient. The result is
     (a cos − b sin, b cos + a sin): each product and each sum is rounded to float32, with no fused
     multiply-add, and then once to the dtype.
+
+    A narrower table rotates that many of each head's first values, and leaves the rest as they are.
     """
+    if (x.dim(), table.dim()) == (3, 2) and 0 < (width := table.shape[1]) < x.shape[2]:
+        return torch.cat([rope(x[..., :width], positions, table), x[..., width:]], -1)
     check_rope(x, positions, table)
     operands = unit_stride(x), unit_stride(positions), unit_stride(table)
     return differentiable(backend(x).rope, _backward, *operands)
@@ -56,13 +60,15 @@ def _backward(grad: Tensor, x: Tensor, positions: Tensor, table: Tensor) -> tupl
 
 def _reference(x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
     cos, sin = table[positions].to(x.dtype)[:, None].chunk(2, -1)
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    a, b = x[..., : table.shape[1]].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., table.shape[1] :]], -1)
 
 
-def _sample(draw: Draws, rows: int, heads: int, table_on: Callable[..., Tensor]) -> Arguments:
+def _sample(
+    draw: Draws, rows: int, heads: int, table_on: Callable[..., Tensor], size: int
+) -> Arguments:
     table = table_on(draw.device)
-    x = draw.normal(rows, heads, table.shape[1])
+    x = draw.normal(rows, heads, size)
     return {"x": x, "positions": draw.integers(len(table), rows), "table": table}
 
 

@@ -18,6 +18,8 @@ def route(
     ids: Tensor | None = None,
     sigmoid_bias: Tensor | None = None,
     scale: float = 1.0,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Chooses experts for `x[rows, H]`: float32 probabilities and int32 ids, both [rows, top_k].
 
@@ -28,6 +30,8 @@ def route(
 
     With `sigmoid_bias[E]`, the highest of sigmoid(score) + bias win instead. Probabilities are the
     sigmoids without the bias, divided by their sum + 1e-20 if `normalize`, times `scale`.
+    The experts may form equal `groups` of neighbouring ids. The choice is then among the
+    `top_groups` whose two highest values have the highest sum, and a tie goes to the lower group.
     """
     check("route: x", x, ("rows", "H"))
     check("route: weight", weight, ("E", x.shape[1]), beside=x)
@@ -39,6 +43,8 @@ def route(
     check("route: sigmoid_bias", sigmoid_bias, weight.shape[:1], beside=x)
     if sigmoid_bias is None and scale != 1.0:
         raise ValueError(f"route: scale={scale} needs a sigmoid_bias, which may be zeros.")
+    if (groups, top_groups) != (1, 1):
+        _check_groups(len(weight), top_k, groups, top_groups, sigmoid_bias)
     if ids is not None:
         ids = ids.sort(-1).values.int().contiguous()
 
@@ -47,9 +53,24 @@ def route(
         probs, chosen = kernels.top_experts(scores.detach(), top_k, normalize, ids)
         return differentiable(lambda *_: probs, _backward, scores, chosen, normalize), chosen
     bias = unit_stride(sigmoid_bias.detach())
-    probs, chosen = kernels.top_sigmoids(scores.detach(), bias, top_k, normalize, scale, ids)
+    choice = top_k, normalize, scale, ids, groups, top_groups
+    probs, chosen = kernels.top_sigmoids(scores.detach(), bias, *choice)
     arguments = scores, chosen, normalize, scale
     return differentiable(lambda *_: probs, _sigmoid_backward, *arguments), chosen
+
+
+def _check_groups(experts: int, top_k: int, groups: int, kept: int, bias: Tensor | None) -> None:
+    if bias is None:
+        raise ValueError(f"route: groups={groups} needs a sigmoid_bias, which may be zeros.")
+    if (
+        not 1 <= kept <= groups <= experts // 2
+        or experts % groups
+        or experts // groups * kept < top_k
+    ):
+        raise ValueError(
+            f"route: cannot choose {top_k} of {experts} experts from {kept} of {groups} groups. "
+            "Use equal groups of two or more, and keep enough of them."
+        )
 
 
 def router_logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,10 +103,18 @@ def _reference(
     ids: None = None,
     sigmoid_bias: Tensor | None = None,
     scale: float = 1.0,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
     scores = wide(x) @ wide(weight).T
     shares = scores.softmax(-1) if sigmoid_bias is None else scores.sigmoid()
-    chosen = (shares if sigmoid_bias is None else shares + sigmoid_bias).topk(top_k).indices
+    ranks = shares if sigmoid_bias is None else shares + sigmoid_bias
+    if groups > 1:
+        grouped = ranks.unflatten(1, (groups, -1))
+        sums = grouped.topk(2).values.sum(-1)
+        kept = torch.zeros_like(sums, dtype=torch.bool).scatter(1, sums.topk(top_groups)[1], True)
+        ranks = grouped.where(kept[..., None], -torch.inf).flatten(1)
+    chosen = ranks.topk(top_k).indices
     probs = shares.gather(1, chosen)
     return probs / (probs.sum(-1, keepdim=True) if normalize else 1) * scale, chosen
 

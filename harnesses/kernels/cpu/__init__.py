@@ -51,7 +51,9 @@ def rope_table(frequencies: Tensor, length: int, scale: float) -> Tensor:
     return out
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float, window: int | None = None
+) -> Tensor:
     out = q.new_zeros(q.shape)
     tokens, heads, width = q.shape
     table = batch.block_table
@@ -64,7 +66,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: flo
         *(v, v.stride(0), v.stride(-3), v.stride(-2)),
         *(batch.query_offsets, batch.key_lengths, batch.key_offsets, table, *paging),
         *(k.shape[0], batch.key_lengths.shape[0], int(batch.max_queries)),
-        *(tokens, heads, k.shape[-2], width, float(scale), q.dtype),
+        *(tokens, heads, k.shape[-2], width, float(scale), int(window or 0), q.dtype),
         bad_index="attention: a sequence lies outside q, k or its block table, "
         "or has more queries than max_queries.",
     )
@@ -96,15 +98,24 @@ def top_experts(
 
 
 def top_sigmoids(
-    scores: Tensor, bias: Tensor, top_k: int, normalize: bool, scale: float, ids: Tensor | None
+    scores: Tensor,
+    bias: Tensor,
+    top_k: int,
+    normalize: bool,
+    scale: float,
+    ids: Tensor | None,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
     rows, experts = scores.shape
     probs = scores.new_empty((rows, top_k), dtype=torch.float32)
     chosen = torch.empty_like(probs, dtype=torch.int32) if ids is None else ids.contiguous()
     scratch = scores.to(torch.float64, copy=True).contiguous()
     settings = (rows, experts, int(top_k), bool(normalize), float(scale), ids is not None)
+    grouping = int(groups), int(top_groups)
     bad_index = f"route: a forced id is not one of the {experts} experts."
-    call("top_sigmoids", probs, chosen, scratch, bias.float(), *settings, bad_index=bad_index)
+    tensors = probs, chosen, scratch, bias.float()
+    call("top_sigmoids", *tensors, *settings, *grouping, bad_index=bad_index)
     return probs, chosen
 
 

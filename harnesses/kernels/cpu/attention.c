@@ -2,6 +2,7 @@
  *
  * A query folds in its keys one block at a time, and blocks start at multiples of KEY_BLOCK from
  * the start of the sequence. Queries of a tile share the conversion of a block and nothing else.
+ * A window moves no block: it gives the keys before it a weight of zero.
  */
 #include "kernels.h"
 
@@ -19,12 +20,18 @@ typedef struct {
     Heads q, k, v;
     const int32_t *query_offsets, *key_lengths, *key_offsets, *block_table;
     int64_t table_stride, page_size, heads, group, width, dtype;
+    int64_t window; /* 0 is none */
     float scale;
 } Attention;
 
 typedef struct {
     float peak, total;
 } Softmax;
+
+/* The first key in the window of a query whose own key is the last of `seen`. */
+INLINE int64_t oldest_key(const Attention *a, int64_t seen) {
+    return a->window && seen > a->window ? seen - a->window : 0;
+}
 
 static void load_block(float *to, const Attention *a, const Heads *from, int64_t sequence,
                        int64_t head, int64_t start, int64_t count) {
@@ -40,17 +47,19 @@ static void load_block(float *to, const Attention *a, const Heads *from, int64_t
     }
 }
 
-/* Folds the first `visible` keys of a block into one query's running result. */
+/* Folds the keys `hidden:visible` of a block into one query's running result. */
 static void fold_block(f32x8 *result, Softmax *softmax, const f32x8 *query, const f32x8 *keys,
-                       const f32x8 *values, int64_t visible, int64_t vectors, float scale) {
+                       const f32x8 *values, int64_t hidden, int64_t visible, int64_t vectors,
+                       float scale) {
     float weights[KEY_BLOCK];
-    for (int64_t key = 0; key < visible; key += 4) {
+    for (int64_t key = hidden / 4 * 4; key < visible; key += 4) {
         f32x8 dots[4] = {0};
         for (int64_t i = 0; i < vectors; i++)
             UNROLL for (int j = 0; j < 4; j++)
                 dots[j] = fma8(query[i], keys[(key + j) * vectors + i], dots[j]);
         *(f32x4 *)(weights + key) = sum_lanes4(dots[0], dots[1], dots[2], dots[3]) * scale;
     }
+    for (int64_t key = 0; key < hidden; key++) weights[key] = -INF;
     for (int64_t key = visible; key < KEY_BLOCK; key++) weights[key] = -INF;
 
     float peak = softmax->peak;
@@ -64,7 +73,7 @@ static void fold_block(f32x8 *result, Softmax *softmax, const f32x8 *query, cons
     for (int64_t i = 0; i < vectors; i += 4) {
         f32x8 sums[4];
         UNROLL for (int j = 0; j < 4; j++) sums[j] = result[i + j] * decay;
-        for (int64_t key = 0; key < visible; key++)
+        for (int64_t key = hidden; key < visible; key++)
             UNROLL for (int j = 0; j < 4; j++)
                 sums[j] = fma8(splat(weights[key]), values[key * vectors + i + j], sums[j]);
         UNROLL for (int j = 0; j < 4; j++) result[i + j] = sums[j];
@@ -94,16 +103,19 @@ static int attend(const Attention *a, int64_t sequence, int64_t kv_head, int64_t
         widen(queries + row * padded, at(a->q.data, index, a->dtype), a->width, a->dtype);
         softmax[row] = (Softmax){-INF, 0};
     }
-    for (int64_t start = 0; start < seen_by_last; start += KEY_BLOCK) {
-        int64_t loaded = min(KEY_BLOCK, seen_by_last - start);
-        load_block(keys, a, &a->k, sequence, kv_head, start, loaded);
-        load_block(values, a, &a->v, sequence, kv_head, start, loaded);
+    int64_t oldest = oldest_key(a, seen_by_first);
+    for (int64_t start = oldest - oldest % KEY_BLOCK; start < seen_by_last; start += KEY_BLOCK) {
+        int64_t skipped = oldest > start ? oldest - start : 0;
+        int64_t loaded = min(KEY_BLOCK, seen_by_last - start) - skipped;
+        load_block(keys + skipped * padded, a, &a->k, sequence, kv_head, start + skipped, loaded);
+        load_block(values + skipped * padded, a, &a->v, sequence, kv_head, start + skipped, loaded);
         for (int64_t row = 0; row < rows; row++) {
-            int64_t visible = min(KEY_BLOCK, seen_by_first + row / a->group - start);
-            if (visible > 0)
+            int64_t seen = seen_by_first + row / a->group, visible = min(KEY_BLOCK, seen - start);
+            int64_t hidden = oldest_key(a, seen) > start ? oldest_key(a, seen) - start : 0;
+            if (visible > hidden)
                 fold_block((f32x8 *)(results + row * padded), softmax + row,
                            (f32x8 *)(queries + row * padded), (f32x8 *)keys, (f32x8 *)values,
-                           visible, padded / LANES, a->scale);
+                           hidden, visible, padded / LANES, a->scale);
         }
     }
     for (int64_t row = 0; row < rows; row++) {
@@ -129,7 +141,8 @@ static int in_bounds(const Attention *a, int64_t sequence, int64_t tokens, int64
         return a->key_offsets[sequence] >= 0 && a->key_offsets[sequence] + keys <= capacity;
     if (keys > max_pages * a->page_size) return 0;
     const int32_t *pages = a->block_table + sequence * a->table_stride;
-    for (int64_t i = 0; i < ceil_div(keys, a->page_size); i++)
+    int64_t oldest = oldest_key(a, keys - (end - first) + 1);
+    for (int64_t i = oldest / a->page_size; i < ceil_div(keys, a->page_size); i++)
         if (pages[i] < 0 || pages[i] >= capacity) return 0;
     return 1;
 }
@@ -142,7 +155,8 @@ int certify_attention(void *out, const void *q, int64_t q_token, int64_t q_head,
                       const int32_t *key_offsets, const int32_t *block_table, int64_t table_stride,
                       int64_t max_pages, int64_t page_size, int64_t capacity, int64_t sequences,
                       int64_t max_queries, int64_t tokens, int64_t heads, int64_t kv_heads,
-                      int64_t width, double scale, int64_t dtype, int64_t threads) {
+                      int64_t width, double scale, int64_t window, int64_t dtype,
+                      int64_t threads) {
     Attention a = {
         .out = out,
         .q = {q, 0, q_token, q_head},
@@ -158,6 +172,7 @@ int certify_attention(void *out, const void *q, int64_t q_token, int64_t q_head,
         .group = heads / kv_heads,
         .width = width,
         .dtype = dtype,
+        .window = window,
         .scale = (float)scale,
     };
     int64_t pairs = 0;

@@ -46,10 +46,26 @@ int certify_top_experts(float *probs, int32_t *ids, const double *scores, int64_
 
 static double sigmoid(double x) { return x > 0 ? 1 / (1 + exp64(-x)) : exp64(x) / (1 + exp64(x)); }
 
+/* Leaves only the experts of the groups whose two highest scores have the highest sums. */
+static void keep_groups(double *scores, int64_t experts, int64_t groups, int64_t k) {
+    int64_t size = experts / groups;
+    double sums[groups];
+    int32_t best[2], kept[k];
+    for (int64_t group = 0; group < groups; group++) {
+        choose(best, scores + group * size, size, 2);
+        sums[group] = scores[group * size + best[0]] + scores[group * size + best[1]];
+    }
+    choose(kept, sums, groups, k);
+    for (int64_t group = 0, slot = 0; group < groups; group++) {
+        if (slot < k && kept[slot] == group) slot++;
+        else for (int64_t i = 0; i < size; i++) scores[group * size + i] = -INF;
+    }
+}
+
 /* `scores` is overwritten. */
 int certify_top_sigmoids(float *probs, int32_t *ids, double *scores, const float *bias,
                          int64_t rows, int64_t experts, int64_t k, int64_t normalize, double scale,
-                         int64_t forced, int64_t threads) {
+                         int64_t forced, int64_t groups, int64_t top_groups, int64_t threads) {
     for (int64_t i = 0; forced && i < rows * k; i++)
         if (ids[i] < 0 || ids[i] >= experts) return BAD_INDEX;
 #pragma omp parallel for num_threads(threads_for(rows * experts * 16, threads))
@@ -60,6 +76,7 @@ int certify_top_sigmoids(float *probs, int32_t *ids, double *scores, const float
             score[i] = sigmoid(score[i]);
             biased[i] = score[i] + bias[i];
         }
+        if (!forced && groups > 1) keep_groups(biased, experts, groups, top_groups);
         if (!forced) choose(chosen, biased, experts, k);
         for (int64_t slot = 0; slot < k; slot++) total += score[chosen[slot]];
         for (int64_t slot = 0; slot < k; slot++) {

@@ -1,6 +1,6 @@
 """Causal grouped-query attention: one kernel for decode and prefill, paged or packed.
 
-On Hopper, `attention_prefill` takes over the usual shapes of prefill, with the same bits.
+On Hopper, `attention_prefill` takes over the usual prefills without a window, with the same bits.
 """
 
 from typing import NamedTuple
@@ -98,10 +98,12 @@ def _attention(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """A sequence has `each` tiles, or with 0 as many as it needs.
 
-    With `parts` they all have its first rows, and share out its spans.
+    With `parts` they all have its first rows, and share out its spans. A `WINDOW` of 0 is
+    none.
     """
     # Backwards, so that a sequence's longest tiles start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -122,11 +124,17 @@ def _attention(
     first_row = place * BLOCK_M if parts is None else 0
     lowest = length - count + first_row // GROUP
     begin, end = 0, tl.minimum(length - count + (first_row + BLOCK_M - 1) // GROUP + 1, length)
+    oldest = 0
+    if WINDOW:
+        oldest = tl.maximum(lowest - WINDOW + 1, 0)
+        begin = oldest // SPAN * SPAN
     if parts is not None:
-        share = tl.cdiv(tl.cdiv(end, SPAN), each) * SPAN
-        begin, end = place * share, tl.minimum(place * share + share, end)
+        share = tl.cdiv(tl.cdiv(end - begin, SPAN), each) * SPAN
+        begin, end = begin + place * share, tl.minimum(begin + place * share + share, end)
         if begin >= end:
             return
+    if WINDOW:
+        begin = tl.maximum(begin, oldest // BLOCK_N * BLOCK_N)
     if (first_row < 0) | (first_row >= count * GROUP):
         return
 
@@ -154,6 +162,7 @@ def _attention(
         key_index,
         begin,
         end,
+        oldest,
         scale * LOG2_E,
         sink,
         K_STRIDES,
@@ -161,6 +170,7 @@ def _attention(
         WIDTH,
         PAGE,
         BLOCK_N,
+        WINDOW,
     )
     if parts is None:
         result = tl.where(position >= 0, softmax.quotient(whole), 0.0)
@@ -181,6 +191,7 @@ def _merge_spans(
     heads: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """One query and head, from the parts that `_attention` stored."""
     token, vector = tl.program_id(0) // heads, tl.program_id(0) + tl.zeros((1, 1), tl.int64)
@@ -192,7 +203,10 @@ def _merge_spans(
 
     parts += vector * spans * (BLOCK_D + SPARE)
     whole = softmax.nothing(1, 1, BLOCK_D)
-    for start in range(0, tl.cdiv(keys, SPAN), 16):
+    first_span = 0
+    if WINDOW:
+        first_span = tl.maximum(keys - WINDOW, 0) // SPAN
+    for start in range(first_span, tl.cdiv(keys, SPAN), 16):
         for step in tl.static_range(16):  # so that their loads are in flight together
             part = softmax.load_part(parts, start + step, (start + step) * SPAN < keys, BLOCK_D)
             whole = softmax.merge(whole, part)
@@ -208,6 +222,7 @@ def attention(
     batch: AttentionBatch,
     scale: float,
     out: torch.Tensor | None = None,
+    window: int | None = None,
 ) -> torch.Tensor:
     """Attention whose result for a query and head depends on them and on their keys alone.
 
@@ -217,8 +232,10 @@ def attention(
     Splits are merged from first to last, whether one program reduced them or many. The quotient is
     rounded once. Rows of no sequence are zeros. An `out` must be contiguous.
 
-    Memory past a sequence's keys is never read. A value within them that is not finite can reach
-    the earlier queries of its own tile, as 0 × inf.
+    A `window` moves no block and no split. Those that it hides whole leave a sum as it is.
+
+    Memory past a sequence's keys, or before its first query's window, is never read. A value
+    between them that is not finite can reach the other queries of its own tile, as 0 × inf.
     """
     tokens, heads, width = q.shape
     sequences, kv_heads = batch.key_lengths.shape[0], k.shape[-2]
@@ -232,7 +249,7 @@ def attention(
         assert batch.key_offsets is not None
         key_index, page, most_keys = batch.key_offsets, 0, len(k)
         strides = [(it.stride(0),) * 2 for it in (k, v)]
-    if prefill.suits(q, k, v, batch):
+    if window is None and prefill.suits(q, k, v, batch):
         prefill.attention_prefill(out, q, k, v, batch, scale, key_index, page, strides)
         return out
 
@@ -253,11 +270,11 @@ def attention(
         (each * sequences or ragged) * kv_heads,
         *(out, parts, q, k, v, *layout, key_index, tokens, sequences, each, spans, kv_heads),
         *(key_index.stride(0), float(scale), q.stride(0), q.stride(1), k.stride(-2), v.stride(-2)),
-        *(*strides, group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns),
+        *(*strides, group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns, window or 0),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if parts is not None:
-        arguments = out, parts, *layout, sequences, spans, heads, width, columns
+        arguments = out, parts, *layout, sequences, spans, heads, width, columns, window or 0
         launch(_merge_spans, tokens * heads, *arguments, num_warps=1)
     return out

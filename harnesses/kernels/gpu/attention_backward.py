@@ -12,6 +12,7 @@ from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.gpu.attention import is_wide
 from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.launch import ceil_div, launch
+from harnesses.kernels.gpu.online_softmax import FLOOR
 from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 
 # Rows, keys, warps and stages. A row is a (query, head) pair, as in the forward pass.
@@ -47,6 +48,7 @@ def _query_gradients(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -70,13 +72,19 @@ def _query_gradients(
     peak, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     found = tl.zeros(queries.shape, tl.float32)
     end = tl.minimum(length - count + (place * BLOCK_M + BLOCK_M - 1) // GROUP + 1, length)
-    for start in range(0, end, BLOCK_N):
+    begin = 0
+    if WINDOW:
+        begin = tl.maximum(length - count + place * BLOCK_M // GROUP - WINDOW + 1, 0)
+        peak = tl.full((BLOCK_M,), FLOOR, tl.float32)  # A row may see no key of the first blocks.
+    for start in range(begin, end, BLOCK_N):
         key = start + tl.arange(0, BLOCK_N)
         key_at, present = _places((first_key + key) * KV_HEADS + kv_head, key < end, WIDTH)
         keys, values = tl.load(k + key_at, present, 0.0), tl.load(v + key_at, present, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
         slopes = tl.dot(given, tl.trans(values), input_precision="ieee")
         scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
+        if WINDOW:
+            scores = tl.where(key[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
@@ -105,6 +113,7 @@ def _key_gradients(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -119,7 +128,10 @@ def _key_gradients(
         key_at, present = _places((first_key + key) * KV_HEADS + kv_head, key < length, WIDTH)
         keys, values = tl.load(k + key_at, present, 0.0), tl.load(v + key_at, present, 0.0)
         of_keys, of_values = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
-        for first in range(tl.maximum(start - (length - count), 0) * GROUP, count * GROUP, BLOCK_M):
+        stop = count
+        if WINDOW:
+            stop = tl.maximum(tl.minimum(start + BLOCK_N - 1 + WINDOW - (length - count), count), 0)
+        for first in range(tl.maximum(start - (length - count), 0) * GROUP, stop * GROUP, BLOCK_M):
             row = first + tl.arange(0, BLOCK_M)
             real = row < count * GROUP
             vector = ((first_query + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
@@ -128,7 +140,10 @@ def _key_gradients(
             scores = tl.dot(keys, tl.trans(queries), input_precision="ieee") * (scale * LOG2_E)
             slopes = tl.dot(values, tl.trans(given), input_precision="ieee")
             weights = tl.exp2(scores - tl.load(log_totals + vector, real, float("inf"))[None, :])
-            weights = tl.where(key[:, None] <= length - count + row[None, :] // GROUP, weights, 0.0)
+            position = length - count + row[None, :] // GROUP
+            weights = tl.where(key[:, None] <= position, weights, 0.0)
+            if WINDOW:
+                weights = tl.where(key[:, None] > position - WINDOW, weights, 0.0)
             slopes = weights * (slopes - tl.load(means + vector, real, 0.0)[None, :])
             of_values = tl.dot(weights.to(keys.dtype), given, of_values, input_precision="ieee")
             of_keys = tl.dot(slopes.to(keys.dtype), queries, of_keys, input_precision="ieee")
@@ -145,6 +160,7 @@ def attention_backward(
     batch: AttentionBatch,
     scale: float,
     out: torch.Tensor,
+    window: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """For packed keys. `out` is the forward pass's result."""
     (tokens, heads, width), kv_heads, sequences = q.shape, k.shape[1], len(batch.key_lengths)
@@ -155,7 +171,7 @@ def attention_backward(
     shared = (
         *(it.contiguous() for it in (grad, q, k, v)),
         *(batch.query_offsets, batch.key_lengths, batch.key_offsets, sequences, float(scale)),
-        *(kv_heads, heads // kv_heads, width),
+        *(kv_heads, heads // kv_heads, width, window or 0),
     )
 
     rows, keys, warps, stages = WIDE_TILE if is_wide(q) else QUERY_TILE

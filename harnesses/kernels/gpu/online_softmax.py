@@ -86,6 +86,7 @@ def fold_keys(
     table: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    oldest: tl.tensor,
     scale: tl.tensor,
     sink: tl.tuple,
     K_STRIDES: tl.constexpr,
@@ -93,12 +94,15 @@ def fold_keys(
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """The merged part of keys `begin:end`, where `begin` starts a span and `scale` is in base 2.
+    """The merged part of keys `begin:end`, where `begin` starts a block and `scale` is in base 2.
 
     A query sees the keys up to its `position`, which is at least `lowest`. With a `sink`, which
     holds pointers and their mask, each span's part is stored there instead. The strides are those
     of a page and of a key. As constants they save the registers that prefill lacks.
+
+    With a `WINDOW`, a query sees only that many keys, and none before `oldest` is read.
     """
     ROWS: tl.constexpr = queries.shape[0]
     COLUMNS: tl.constexpr = queries.shape[1]
@@ -116,6 +120,8 @@ def fold_keys(
         if PAGE:
             slot = (place if BLOCK % PAGE == 0 else start + place) % PAGE
         inside = (place < end - start)[:, None]
+        if WINDOW:
+            inside &= (place >= oldest - start)[:, None]
         if COLUMNS != WIDTH:
             inside &= column < WIDTH
 
@@ -124,6 +130,8 @@ def fold_keys(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if ROWS <= 16 or start + BLOCK - 1 > lowest:
             scores = tl.where(place[None, :] <= position - start, scores, float("-inf"))
+        if WINDOW:
+            scores = tl.where(place[None, :] > position - start - WINDOW, scores, float("-inf"))
         peak = tl.maximum(state[0], tl.max(scores, axis=1))
         decay, weights = tl.exp2(state[0] - peak)[:, None], tl.exp2(scores - peak[:, None])
         totals = tl.fma(state[1], decay, weights)

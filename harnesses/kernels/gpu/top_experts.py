@@ -24,6 +24,34 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
     return _divide(tl.full(x.shape, 1.0, x.dtype), 1.0 + accurate_exp(-x))
 
 
+@triton.jit
+def _best(keys: tl.tensor, among: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr) -> tl.tuple:
+    """The highest of some keys, and the first expert that has it."""
+    best = tl.max(tl.where(among, keys, float("-inf")))
+    return best, tl.min(tl.where(among & (keys == best), expert, EXPERTS))
+
+
+@triton.jit
+def _in_top_groups(
+    keys: tl.tensor,
+    expert: tl.tensor,
+    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """Whether each expert's group is among those whose two highest keys have the highest sums."""
+    SIZE: tl.constexpr = EXPERTS // GROUPS
+    group, sums = expert // SIZE, keys
+    for number in range(GROUPS):
+        first, winner = _best(keys, group == number, expert, EXPERTS)
+        second = _best(keys, (group == number) & (expert != winner), expert, EXPERTS)[0]
+        sums = tl.where(group == number, first + second, sums)
+    left = expert < EXPERTS
+    for _ in range(TOP_GROUPS):
+        left &= group != _best(sums, left, expert, EXPERTS)[1] // SIZE
+    return (expert < EXPERTS) & ~left
+
+
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["scores", "forced"])
 def _top_experts(
     probs: tl.tensor,
@@ -38,6 +66,8 @@ def _top_experts(
     NORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     scores += row * stride
@@ -52,10 +82,11 @@ def _top_experts(
             keys = _sigmoid(values) + tl.load(bias + expert, expert < EXPERTS, 0.0).to(values.dtype)
         keys = tl.where(keys == keys, keys, float("-inf"))
         free = expert < EXPERTS
+        if GROUPS > 1:
+            free = _in_top_groups(keys, expert, EXPERTS, GROUPS, TOP_GROUPS)
         chosen = tl.full((1, SLOTS), EXPERTS, tl.int32)
         for rank in range(TOP_K):
-            best = tl.max(tl.where(free, keys, float("-inf")))
-            winner = tl.min(tl.where(free & (keys == best), expert, EXPERTS))
+            winner = _best(keys, free, expert, EXPERTS)[1]
             chosen = tl.where(slot == rank, winner, chosen)
             free &= expert != winner
     else:
@@ -96,9 +127,11 @@ def top_sigmoids(
     normalize: bool,
     scale: float,
     ids: torch.Tensor | None,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As `top_experts`, choosing on sigmoid + bias, and weighing by the sigmoids times `scale`."""
-    return _choose(scores, bias, top_k, normalize, float(scale), ids)
+    return _choose(scores, bias, top_k, normalize, float(scale), ids, groups, top_groups)
 
 
 def _choose(
@@ -108,6 +141,8 @@ def _choose(
     normalize: bool,
     scale: float,
     ids: torch.Tensor | None,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows, experts = scores.shape
     probs = scores.new_empty((rows, top_k), dtype=torch.float32)
@@ -117,7 +152,7 @@ def _choose(
         rows,
         *(probs, chosen, scores, None if ids is None else ids.contiguous(), bias),
         *(scores.stride(0), scale, experts, top_k, normalize),
-        *(next_power_of_two(experts), max(2, next_power_of_two(top_k))),
+        *(next_power_of_two(experts), max(2, next_power_of_two(top_k)), groups, top_groups),
         num_warps=1,
     )
     return probs, chosen

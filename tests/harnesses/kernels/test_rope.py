@@ -55,3 +55,13 @@ def test_table_is_float64_trigonometry_rounded_once():
 def test_a_position_outside_the_table_is_refused(position):
     with pytest.raises(ValueError, match="outside the table's 4 rows"):
         rope(torch.ones(1, 1, 22), torch.tensor([position]), rope_table(FREQUENCIES, 4))
+
+
+def test_a_narrow_table_rotates_the_start_of_each_head(randn, device):
+    x, positions = randn(9, 3, 30), torch.arange(9, device=device)
+    table = rope_table(FREQUENCIES, 9).to(device)
+    result = rope(x.requires_grad_(), positions, table)
+    checks.assert_same_bits(result[..., :22], rope(x[..., :22].clone(), positions, table))
+    checks.assert_same_bits(result[..., 22:], x[..., 22:])
+    (gradient,) = torch.autograd.grad(result, x, x.detach())
+    checks.assert_same_bits(gradient[..., 22:], x[..., 22:])

@@ -103,3 +103,15 @@ def test_a_sigmoid_router_chooses_with_its_bias_and_weighs_without(
     checks.assert_rows_independent(lambda rows: torch.cat(router(rows, weight), 1), x)
     checks.assert_same_bits(router(x, weight, ids=ids.flip(1))[0], probs)
     checks.assert_same_bits(router(x, weight, ids=plain)[1], plain)
+
+
+def test_experts_come_from_the_groups_with_the_best_pairs(router, device):
+    """The best expert's group has the worst pair, and the second and fourth groups tie."""
+    bias = torch.tensor([9, 0, 0, 5, 1, 6, 7, 7, 0, 6, 5, 2], device=device) / 8
+    x, weight = torch.zeros(1, 4, device=device), torch.zeros(12, 4, device=device)
+    grouped = partial(router, x, weight, sigmoid_bias=bias, groups=4)
+    assert grouped(top_groups=1)[1].tolist() == [[6, 7, 8]]
+    assert grouped(top_groups=2)[1].tolist() == [[5, 6, 7]]
+    assert grouped(top_groups=4)[1].tolist() == [[0, 6, 7]]
+    with pytest.raises(ValueError, match="from 5 of 4 groups"):
+        grouped(top_groups=5)

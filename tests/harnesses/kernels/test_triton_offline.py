@@ -68,14 +68,15 @@ def indices(*shape):
     return blank(*shape, dtype=torch.int32)
 
 
-def attend(queries, pages=4):
+def attend(queries, pages=4, window=None):
     batch = AttentionBatch(
         query_offsets=indices(2),
         key_lengths=indices(1),
         max_queries=queries,
         block_table=indices(1, pages),
     )
-    gpu.attention(blank(queries, 32, 128), blank(4, 16, 8, 128), blank(4, 16, 8, 128), batch, 0.1)
+    cache = blank(4, 16, 8, 128)
+    gpu.attention(blank(queries, 32, 128), cache, cache, batch, 0.1, window=window)
 
 
 def multiply(rows, dtype, out_dtype):
@@ -95,10 +96,10 @@ def mix_in_mxfp8():
         gpu.experts(*routed, first.data, second.data, 0, (first.scale, second.scale))
 
 
-def attend_backward():
+def attend_backward(window=None):
     q, k = blank(64, 32, 128), blank(64, 8, 128)
     batch = AttentionBatch(indices(2), indices(1), 64, key_offsets=indices(1))
-    gpu.attention_backward(q, q, k, k, batch, 0.1, q)
+    gpu.attention_backward(q, q, k, k, batch, 0.1, q, window)
 
 
 def other_backward_passes():
@@ -133,6 +134,7 @@ def scan():
 def choose_by_sigmoid():
     for dtype in torch.float32, torch.float64:
         gpu.top_sigmoids(blank(2, 128, dtype=dtype), blank(128), 6, True, 2.5, None)
+    gpu.top_sigmoids(blank(2, 160, dtype=torch.float32), blank(160), 8, True, 2.5, None, 8, 3)
 
 
 def convert_mxfp8():
@@ -163,6 +165,9 @@ CALLS = {
     "split decode": (lambda: attend(1, pages=64), r"ex2", r"atom\.|div\.full"),
     "prefill": (lambda: attend(64), "wgmma", r"div\.full"),
     "attention backward": (attend_backward, "wgmma", r"mma\.sync"),
+    "windowed decode": (lambda: attend(1, 64, window=100), r"ex2", r"atom\.|div\.full"),
+    "windowed prefill": (lambda: attend(64, window=100), "wgmma", r"div\.full"),
+    "windowed backward": (lambda: attend_backward(100), "wgmma", r"mma\.sync"),
     "other backward passes": (other_backward_passes, r"\.f32", r"atom\."),
     "rms_norm": (lambda: gpu.rms_norm(blank(2, 4096), blank(4096), 1e-6), "sqrt.rn", r"fma\."),
     "rope": (
