@@ -1,6 +1,7 @@
 """What families share. Their fields are the keys of config.json, with Transformers' defaults."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -54,17 +55,23 @@ class Transformer(Family):
     def attention(self, **variants: Any) -> Attention:
         heads, rope = self.num_attention_heads, self._rope()
         kind, theta = rope.pop("rope_type", rope.pop("type", "default")), rope.pop("rope_theta")
+        fraction = rope.pop("partial_rotary_factor", self.partial_rotary_factor) or 1.0
         size = self.head_dim or self.hidden_size // heads
         kv_heads = self.num_key_value_heads or heads
-        return Attention(heads, kv_heads, size, Rope(kind, theta, rope), **variants)
+        return Attention(heads, kv_heads, size, Rope(kind, theta, rope, fraction), **variants)
+
+    def window(self, layer: int) -> int | None:
+        return None
 
     def feed_forward(self, layer: int) -> Block:
         return MLP(self.intermediate_size, "swiglu")
 
     def spec(self) -> ModelSpec:
-        attention = self.attention()
+        attention, layers = self.attention(), range(self.num_hidden_layers)
         return ModelSpec(
-            tuple((attention, self.feed_forward(n)) for n in range(self.num_hidden_layers)),
+            tuple(
+                (replace(attention, window=self.window(n)), self.feed_forward(n)) for n in layers
+            ),
             self.hidden_size,
             self.vocab_size,
             self.max_position_embeddings,
@@ -76,10 +83,12 @@ class Transformer(Family):
     def variants(self) -> dict[str, Any]:
         """What a spec cannot say, and whether this config asks for it."""
         rotated = self._rope().get("partial_rotary_factor", self.partial_rotary_factor)
+        windows = map(self.window, range(self.num_hidden_layers))
         return {
             f"the activation {self.hidden_act!r}": self.hidden_act not in ("silu", "swish"),
             "attention dropout": self.attention_dropout,
             "partial RoPE": rotated not in (None, 1),
+            "a sliding_window below 1": any(it is not None and it < 1 for it in windows),
         }
 
     def _rope(self) -> dict[str, Any]:

@@ -134,7 +134,7 @@ class NemotronH(Family):
         heads = self.num_attention_heads
         sizes = heads, self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
         # Its config may have `rope_theta`, but it applies no RoPE.
-        attention = Attention(*sizes, rope=None, window=self.sliding_window)
+        attention = Attention(*sizes, rope=None)
         moe = MoE(
             self.n_routed_experts,
             self.num_experts_per_tok,
@@ -158,6 +158,7 @@ class NemotronH(Family):
             f"the activation {self.mlp_hidden_act!r}": self.mlp_hidden_act != "relu2",
             f"the activation {self.mamba_hidden_act!r} in Mamba": self.mamba_hidden_act != "silu",
             "dropout": self.attention_dropout or self.hidden_dropout,
+            "a sliding_window": self.sliding_window,  # Only some engines follow it.
             "a float32 residual": self.residual_in_fp32,
             "a time_step_limit": self.time_step_limit not in (None, (0, math.inf)),
             "biased projections": self.use_bias or self.mlp_bias or self.attention_bias,

@@ -13,8 +13,16 @@ class Qwen2(Transformer):
     max_position_embeddings: Size = 32_768
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
+    max_window_layers: int = 28  # The layers before this one have no window.
+    layer_types: list[str] | None = None
 
     def attention(self, **variants: Any) -> Attention:
-        width = self.sliding_window or self.max_position_embeddings
-        window = width if self.use_sliding_window else None
-        return super().attention(**{"qkv_bias": True, "window": window} | variants)
+        return super().attention(**{"qkv_bias": True} | variants)
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window and self.slides(layer) else None
+
+    def slides(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return layer >= self.max_window_layers
+        return "sliding_attention" in self.layer_types[layer : layer + 1]

@@ -51,6 +51,9 @@ class Qwen3Moe(Qwen3):
         },
     }
 
+    def slides(self, layer: int) -> bool:
+        return True
+
     def feed_forward(self, layer: int) -> Block:
         skipped = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
         if skipped or not self.num_experts:

@@ -9,6 +9,7 @@ from certify.protocol import Job, Request, Sampling, Schedule
 from certify.scenarios.scenario import Workload
 
 LONG_PROMPT = 2048
+LONGEST_WINDOW = 4096  # The long prompt grows to reach the edge of one up to this.
 MOST_ACTIVATIONS = 2**23  # The trainer keeps some twenty values for each.
 PASSAGE = """\
 The harbour at the mouth of the river freezes for about nine weeks each winter. During that time \
@@ -72,7 +73,8 @@ def accuracy_job(workload: Workload, passage: Sequence[int] | None, thorough: bo
     prompts = [1] * -(-MIN_TOKENS // length)
     temperature = workload.sampling.temperature
     if thorough:
-        prompts.append(min(LONG_PROMPT, workload.context - length))
+        edges = [it for it in workload.windows if it <= LONGEST_WINDOW and it < workload.context]
+        prompts.append(min(max([LONG_PROMPT, *edges]), workload.context - length))
         temperature = 0.7 if temperature == 1 else temperature
     requests = [Request(id, take(size), length, take(length)) for id, size in enumerate(prompts)]
     # Truncation would give most fixed tokens a logprob of -inf.

@@ -24,6 +24,9 @@ def prefix_cache(planner: Planner, long: Request) -> None:
     planner.add("cold-cache", [long], expectations=[expect.COLD])
     planner.add("warm-cache", [long], WARM, expectations=[_hits(planner, [len(long.prompt) - 1])])
     cuts = [n for n in (LONGEST_PREFIX, 1024, 512, 333, 256, 128, 64, 21) if n < len(long.prompt)]
+    if planner.workload.windows:  # vLLM keeps a window's keys only where a prompt has ended.
+        ends = [planner.request(long.prompt[: n + 1], 2) for n in cuts or [1]]
+        planner.add("cached-windows", ends, WARM)
     # Attention over more keys moves the residual less, so it needs more new rows to show a fault.
     prompts = [long.prompt[:n] + planner.noise(11 + n // 12) for n in cuts or [1]]
     requests = [planner.request(prompt[: planner.context - 8], 8) for prompt in prompts]

@@ -8,6 +8,7 @@ from certify.scenarios.sweeps import EVERY_COUNT
 EVERY_POSITION = 2112
 LONG = 4096
 NEW_TOKENS = 32
+PAST_A_WINDOW = 72  # More than a block of keys.
 
 
 def positions(planner: Planner) -> None:
@@ -32,6 +33,23 @@ def long_context(planner: Planner) -> None:
     end = min(LONG + NEW_TOKENS - 5, planner.context)
     requests = [planner.request(planner.monotone(max(1, end - NEW_TOKENS)), NEW_TOKENS)]
     planner.add("long-context", requests, expectations=[expect.stepped(requests)])
+
+
+def window_edges(planner: Planner) -> None:
+    """Decode across the position where each window first hides a key, and prefill across it.
+
+    The keys differ, so that one more or fewer shows. `positions` walks the edge through the blocks
+    of a short window, and these steps do so for a long one.
+    """
+    for window in planner.workload.windows:
+        name = f"window-of-{window}"
+        if window < planner.workload.context and planner.fits(name, window + PAST_A_WINDOW):
+            before = min(window - 1, 8)
+            requests = [
+                planner.request(window - before, before + PAST_A_WINDOW),
+                planner.request(window + PAST_A_WINDOW - 8, 8),
+            ]
+            planner.add(name, requests, expectations=[expect.stepped(requests)])
 
 
 def whole_context(planner: Planner) -> None:

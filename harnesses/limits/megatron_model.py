@@ -24,12 +24,18 @@ def check_blocks(setup: Setup) -> None:
     spec.require_blocks(f"{role}.engine=megatron")
     if invariant := side.stack == "invariant":
         check_invariant(spec)
-    variants = {
+    variants: dict[str, Any] = {
         "constant multipliers": spec.multipliers,
         "stacked experts": spec.names.stacked_experts,
         "attention_bias": spec.attention.output_bias,
         "mlp_bias": spec.mlp and spec.mlp.bias,
     }
+    if not invariant:
+        variants |= {
+            "sliding-window attention": spec.windows,
+            "partial RoPE": spec.rope and spec.rope.fraction != 1,
+            "routing by groups of experts": spec.moe and spec.moe.grouping,
+        }
     if (rope := spec.rope) and not invariant and rope.kind != "default":
         built_in = rope.kind == "llama3" and LLAMA3_ROPE.items() <= rope.scaling.items()
         variants[f"RoPE of type {rope.kind!r}"] = not built_in

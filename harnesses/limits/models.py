@@ -23,11 +23,7 @@ def layer_names(spec: ModelSpec, layers: slice = slice(None)) -> str:
 
 def gaps(spec: ModelSpec) -> list[str]:
     """What the model needs that neither the invariant kernels nor our Megatron models have."""
-    variants = {
-        "sliding-window attention": any(block.window for block in spec.blocks(Attention)),
-        "latent experts": spec.moe and spec.moe.latent,
-    }
-    return [*spec.undescribed, *(name for name, present in variants.items() if present)]
+    return [*spec.undescribed, *["latent experts"] * bool(spec.moe and spec.moe.latent)]
 
 
 def check_invariant(spec: ModelSpec) -> None:

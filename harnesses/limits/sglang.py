@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
-from certify.core.spec import ModelSpec
+from certify.core.spec import PROJECTIONS, ModelSpec
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits.layouts import check_layout
 from harnesses.limits.models import check_invariant
@@ -163,8 +163,16 @@ def check_spec(spec: ModelSpec, invariant: bool) -> None:
     spec.require_blocks("SGLang")
     if spec.mamba:
         raise UsageError("certify does not cover Mamba layers in SGLang. Use vLLM or Megatron.")
-    if not invariant:
-        return
+    if invariant:
+        _check_invariant(spec)
+    if spec.names.expert != PROJECTIONS or (spec.moe and spec.moe.shared):
+        raise UsageError(
+            "certify does not load a shared expert into SGLang, nor experts whose tensors have "
+            "Mixtral's names. Use vLLM."
+        )
+
+
+def _check_invariant(spec: ModelSpec) -> None:
     check_invariant(spec)
     moe, rope = spec.moe, spec.rope
     gaps = {

@@ -1,5 +1,6 @@
 """Feed Megatron's padded, packed and paged batches to the attention kernel."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from certify.protocol import UsageError
 from harnesses.common.context import Context, zigzag
 from harnesses.common.forwards import Invariant
 from harnesses.kernels import AttentionBatch, Kernels
+from harnesses.kernels.attention import windowed
 from harnesses.megatron.compat import layers, require
 from harnesses.megatron.reuse import reused
 
@@ -103,7 +105,7 @@ def _uncached(
     packed_seq_params: Any = None,
     **unused: Any,
 ) -> Tensor:
-    attend = partial(_whole, kernels, layers.softmax_scale(module, q), packed_seq_params)
+    attend = partial(_whole, _kernel(kernels, module, q), packed_seq_params)
     if not (split := context_of(module, len(q), packed_seq_params, q.device)):
         return attend(q, k, v)
     by_head = [it.reshape(len(it), -1, *it.shape[-2:]).transpose(1, 2) for it in (q, k, v)]
@@ -111,15 +113,21 @@ def _uncached(
     return split.to_rows(whole.mT, split.parts(q.shape[-2])).mT.contiguous()
 
 
-def _whole(kernels: Kernels, scale: float, packing: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _kernel(kernels: Kernels, module: Any, q: Tensor) -> Callable[..., Tensor]:
+    """With this layer's scale and window."""
+    scale, window = layers.softmax_scale(module, q), windowed(layers.window(module))
+    return lambda *operands: kernels.attention(*operands, scale, **window)
+
+
+def _whole(attend: Callable[..., Tensor], packing: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if packing is not None:
         batch = _sequences(packed_offsets(packing), len(q))
         rows = (it.flatten(0, -3) for it in (q, k, v))
-        return kernels.attention(*rows, batch, scale).view(len(q), 1, -1)
+        return attend(*rows, batch).view(len(q), 1, -1)
     length, sequences = q.shape[:2]
     batch = _sequences(_even_offsets(sequences, length, q.device), length)
     rows = (it.transpose(0, 1).flatten(0, 1) for it in (q, k, v))
-    output = kernels.attention(*rows, batch, scale)
+    output = attend(*rows, batch)
     return output.view(sequences, length, -1).transpose(0, 1).contiguous()
 
 
@@ -139,7 +147,7 @@ def _paged(
     **also_unused: Any,
 ) -> Tensor:
     batch = AttentionBatch(query_offsets, key_lengths, int(max_queries), block_table=pages)
-    return kernels.attention(q[:, 0], keys, values, batch, layers.softmax_scale(module, q))[:, None]
+    return _kernel(kernels, module, q)(q[:, 0], keys, values, batch)[:, None]
 
 
 def packed_offsets(packing: Any) -> Tensor:

@@ -36,6 +36,7 @@ def build_network(setup: Setup, config: Any, groups: Any, device: torch.device) 
         kind, layers = GPTModel, _block_spec(setup, config, groups)
     if rope := spec.rope:
         own["position_embedding_type"], own["rotary_base"] = "rope", rope.theta
+        own["rotary_percent"] = rope.fraction
         own["rope_scaling"] = rope.kind == "llama3"
         own["rope_scaling_factor"] = rope.scaling.get("factor", 1.0)
     network = kind(

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from certify.core.spec import ModelSpec
 from harnesses.common import forwards
 from harnesses.common.forwards import is_patched, is_replaced, origin
+from harnesses.megatron.compat.layers import window
 from harnesses.megatron.compat.settings import setting
 from harnesses.megatron.shape import arithmetic_settings
 
@@ -79,9 +80,9 @@ COVERED = {
     "softmax_type": "vanilla",
     "use_kitchen": False,
     "wide_residual": None,
-    "window_size": None,
 }
-ZERO_IS_OFF = "mtp_num_layers", "moe_router_num_groups", "moe_router_group_topk"
+# The values that do what None does.
+OFF = {"mtp_num_layers": (0,), "moe_router_num_groups": (0, 1), "moe_router_group_topk": (0, 1)}
 REROUTING = "sinkhorn", "quantile_balancing"  # These balance the load by choosing other experts.
 # The classes that a model's modules may come from, by the start of their full names.
 KNOWN = (
@@ -104,7 +105,7 @@ def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
         )
     for name, value in (COVERED | arithmetic_settings(spec)).items():
         found = setting(model.config, name, value)
-        if found != value and (found or name not in ZERO_IS_OFF):
+        if found != value and (value is not None or found not in OFF.get(name, ())):
             yield f"The invariant stack does not cover {name}={found}. Use {value}."
     if (balancing := model.config.moe_router_load_balancing_type) in REROUTING:
         yield (
@@ -112,6 +113,7 @@ def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
             "Use none, or an auxiliary loss."
         )
     yield from _other_positions(model, spec)
+    yield from _other_windows(model, spec)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             yield (
@@ -126,13 +128,28 @@ def _other_positions(model: Any, spec: ModelSpec) -> Iterator[str]:
     wanted: dict[str, Any] = {"RoPE": spec.rope is not None}
     if found["RoPE"] and spec.rope:
         found |= {"rotary_base": model.rotary_base, "rotary_percent": model.rotary_percent}
-        wanted |= {"rotary_base": spec.rope.theta, "rotary_percent": 1}
+        wanted |= {"rotary_base": spec.rope.theta, "rotary_percent": spec.rope.fraction}
     for name, value in wanted.items():
         if found[name] != value:
             yield (
                 f"The model has {name}={found[name]}, but its architecture has {value}. "
                 "Pass the Transformers config of this model."
             )
+
+
+def _other_windows(model: Any, spec: ModelSpec) -> Iterator[str]:
+    size = model.config.window_size
+    windows = {layer + 1: spec.window(layer) for layer in range(len(spec.layers))}
+    for module in model.modules():
+        if isinstance(module, SelfAttention):
+            wanted = windows.get(module.layer_number)
+            if window(module) != wanted or (size and size[1] > 0):
+                yield (
+                    f"The model has window_size={size}, but its architecture has "
+                    f"{wanted and (wanted - 1, 0)} in layer {module.layer_number - 1}. Set that, "
+                    "with window_attn_skip_freq for the layers that have none."
+                )
+                return
 
 
 def _unknown_modules(model: Any) -> Iterator[str]:

@@ -33,6 +33,8 @@ def router_forward(
     if config.moe_router_enable_expert_bias:
         scale = config.moe_router_topk_scaling_factor
         route = partial(route, sigmoid_bias=router.expert_bias, scale=scale)
+        if (groups := config.moe_router_num_groups or 1) > 1:
+            route = partial(route, groups=groups, top_groups=config.moe_router_group_topk)
     normalize = not config.moe_router_pre_softmax
     probs, chosen = route(x, router.weight, router.topk, normalize, dtype, *forced)
 

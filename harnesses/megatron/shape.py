@@ -21,6 +21,8 @@ def arithmetic_settings(spec: ModelSpec) -> dict[str, Any]:
             "moe_router_bias_update_rate": 0.0,
             "moe_router_topk_scaling_factor": moe.scale,
         }
+    if moe and moe.grouping:
+        settings |= {"moe_router_num_groups": moe.groups, "moe_router_group_topk": moe.top_groups}
     if moe and moe.shared:
         settings |= {
             "moe_shared_expert_intermediate_size": moe.shared.width,
@@ -60,6 +62,10 @@ def fixed_settings(setup: Setup, device: torch.device) -> dict[str, Any]:
         "expert_tensor_parallel_size": layout.etp,
         "sequence_parallel": layout.sequence_parallel,
     }
+    if spec.windows:
+        (window,) = spec.windows
+        slides = [int(bool(spec.window(layer))) for layer in range(len(spec.layers))]
+        settings |= {"window_size": (window - 1, 0), "window_attn_skip_freq": slides}
     if mamba := spec.mamba:
         settings |= {
             "is_hybrid_model": True,

@@ -19,9 +19,9 @@ LAYER = {
     "mlp.router": Site(outputs=("route",)),
     # Its dispatcher keeps state for the pass in progress.
     "mlp": Site(outputs=("moe",), rerun=False),
-    # What only a hybrid has.
-    "mlp.shared_experts.linear_fc1": Site(outputs=("up",)),
+    "mlp.shared_experts.linear_fc1": Site(outputs=("gate_up",)),
     "mlp.shared_experts.linear_fc2": Site(("activation",), ("down",)),
+    # What only a hybrid has.
     "norm": Site(("input",), ("norm",), needs="weight"),
     "mixer.in_proj": Site(outputs=("projected",), transposed=projects_batch_first),
     "mixer.out_proj": Site(("gated_norm",), ("o",), transposed=projects_batch_first),

@@ -110,7 +110,7 @@ def placements(network: Any, spec: ModelSpec) -> dict[str, Placement]:
     left = [name for name, it in network.named_parameters() if id(it) not in placed and it.numel()]
     if left:
         raise ValueError(f"The checkpoint has no counterpart of Megatron's {left[0]}.")
-    return found
+    return {names.stored(name): placement for name, placement in found.items()}
 
 
 def _norm(block: Block, layer: Any) -> Tensor:

@@ -33,6 +33,7 @@ def rotary_table(architecture: Any, device: torch.device) -> torch.Tensor:
     spec = spec_of(architecture)
     rope, size = spec.rope, spec.attention.head_size
     assert rope is not None
+    size = int(size * rope.fraction)
     if rope.kind == "default":
         # In double precision, since PyTorch's float32 `pow` differs between processors.
         powers = [rope.theta ** (-index / size) for index in range(0, size, 2)]

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from harnesses.common.context import Context
 from harnesses.kernels import AttentionBatch, Kernels
+from harnesses.kernels.attention import windowed
 from harnesses.kernels.collectives import gathered
 from harnesses.transformers import compat
 
@@ -101,33 +102,61 @@ def invariant_attention(
     unpadding: Unpadding,
     dropout: float = 0.0,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """Take [batch, heads, length, size], and return [batch, length, heads, size]."""
     if dropout or is_causal is False:
         raise ValueError("invariant attention is causal, and has no dropout")
     if not (context := unpadding.context):
-        return _attend(unpadding, query, key, value, scaling), None
+        return _attend(unpadding, query, key, value, scaling, sliding_window), None
     shares = context.attention_inputs(*(it.transpose(0, 2) for it in (query, key, value)))
     query_share, key, value = (it.transpose(0, 2) for it in shares)
-    attended = _attend(unpadding, query_share, key, value, scaling).permute(1, 2, 0, 3)
+    attended = _attend(unpadding, query_share, key, value, scaling, sliding_window)
+    attended = attended.permute(1, 2, 0, 3)
     return context.to_rows(attended, context.parts(query.shape[1])).permute(2, 0, 1, 3), None
 
 
 def _attend(
-    unpadding: Unpadding, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    unpadding: Unpadding,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int | None,
 ) -> torch.Tensor:
+    if window and (dropped := unpadding.key_columns - key.shape[2]) > 0:
+        # A sliding cache keeps only its last columns, and the kernel counts from the first key.
+        _check_dropped(unpadding, dropped, window)
+        key, value = (pad(it, (0, 0, dropped, 0)) for it in (key, value))
     if key.shape[2] != unpadding.key_columns:
         raise ValueError("invariant attention needs a cache that grows, such as DynamicCache")
     queries, keys = unpadding.queries, unpadding.keys
     attended = unpadding.kernels.attention(
-        *_gather(queries, query), *_gather(keys, key, value), unpadding.batch, scale
+        *_gather(queries, query),
+        *_gather(keys, key, value),
+        unpadding.batch,
+        scale,
+        **windowed(window),
     )
     rows, heads, length, size = query.shape
     if len(attended) < rows * length:
         output = attended.new_zeros(rows * length, heads, size)
         attended = output.index_copy(0, queries[0] * length + queries[1], attended)
     return attended.unflatten(0, (rows, length))
+
+
+def _check_dropped(unpadding: Unpadding, dropped: int, window: int) -> None:
+    """The cache counts columns, so padding between tokens pushes out keys that are still seen."""
+    (rows, columns), batch = unpadding.keys, unpadding.batch
+    gone = torch.bincount(rows[columns < dropped], minlength=len(batch.key_lengths))
+    queries = batch.query_offsets.diff()
+    unseen = (batch.key_lengths - queries - window + 1).clamp(min=0)
+    if ((gone > unseen) & (queries > 0)).any():
+        raise ValueError(
+            f"The sliding cache has dropped keys within the window of {window}, because a row has "
+            "padding after its first token. Pad only on the left, or pass DynamicCache()."
+        )
 
 
 def _gather(places: Places, *tensors: torch.Tensor) -> list[torch.Tensor]:

@@ -168,7 +168,7 @@ class Forwards:
         rows, weight, options = as_rows(x), _weight(module), dict[str, Any](forced)
         if self.moe.router == "sigmoid":
             options["sigmoid_bias"] = module.e_score_correction_bias
-            options["scale"] = self.moe.scale
+            options |= {"scale": self.moe.scale, **self.moe.grouping}
         choice = module.top_k, self.moe.normalize, self.router_dtype
         probs, ids = self.kernels.route(rows, weight, *choice, **options)
         # A checkpointed layer must be recomputed as it ran, whatever later passes asked for.

@@ -15,7 +15,10 @@ LAYER = {
     "mlp.up_proj": Site(outputs=("up",)),
     "mlp.down_proj": Site(("activation",), ("down",)),
     "mlp.gate": Site(outputs=("route",)),
-    "mlp.experts": Site(outputs=("moe",)),
+    "mlp": Site(outputs=("moe",), needs="experts"),
+    "mlp.shared_experts.gate_proj": Site(outputs=("gate",)),
+    "mlp.shared_experts.up_proj": Site(outputs=("up",)),
+    "mlp.shared_experts.down_proj": Site(("activation",), ("down",)),
     "block_sparse_moe.router": Site(outputs=("route",)),
     "block_sparse_moe.experts": Site(outputs=("moe",)),
     # A hybrid's layer.

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import (
 )
 
 from harnesses.kernels import AttentionBatch
+from harnesses.kernels.attention import windowed
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -36,10 +37,18 @@ class PagedAttention(AttentionImpl):
     attend: Callable[..., torch.Tensor]
 
     def __init__(
-        self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: Any = None,
+        sliding_window: int | None = None,
+        *_: Any,
+        **__: Any,
     ) -> None:
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
-        self.head_size, self.scale = head_size, scale
+        self.head_size, self.scale, self.window = head_size, scale, sliding_window
 
     def do_kv_cache_update(
         self,
@@ -76,7 +85,8 @@ class PagedAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             return output.zero_()
-        return self.attend(output, query, *self._pages(kv_cache), attn_metadata, self.scale)
+        operands = query, *self._pages(kv_cache), attn_metadata
+        return self.attend(output, *operands, self.scale, **windowed(self.window))
 
     def _pages(self, cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Keys and values [pages, page_size, heads, D], of vLLM's [pages, heads, page_size, 2D]."""
@@ -87,6 +97,10 @@ class InvariantBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto"]
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
 
     @staticmethod
     def get_name() -> str:

@@ -88,7 +88,7 @@ def _uncached(impl: Any, *operands: Tensor) -> Tensor:
     q, k, v = (it.reshape(len(it), -1, impl.head_size) for it in operands)
     offsets = torch.tensor([0, len(q)], dtype=torch.int32, device=q.device)
     batch = AttentionBatch(offsets, offsets.diff(), len(q), key_offsets=offsets)
-    return impl.attend(q.new_empty(q.shape), q, k, v, batch, impl.scale).flatten(1)
+    return impl.attend(q.new_empty(q.shape), q, k, v, batch, impl.scale, impl.window).flatten(1)
 
 
 METHODS: dict[str, Any] = {

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
+from vllm.model_executor.models.utils import extract_layer_index
 
 from certify.core.spec import ModelSpec, MoE
 from certify.protocol import UsageError
@@ -61,7 +62,7 @@ class Layers:
 
             # vLLM shares its rotary modules between models, so they are replaced, not changed.
             if hasattr(module, "rotary_emb") and hasattr(module, "qkv_proj"):
-                module.rotary_emb = Rotary(self.kernels, table)
+                module.rotary_emb = Rotary(self.kernels, table, self.spec.attention.head_size)
                 if compat.normalises_heads(module):
                     module.forward = partial(self.self_attention, module, table)
             elif hasattr(module, "rotary_emb"):
@@ -70,11 +71,19 @@ class Layers:
         return operators
 
     def _install_attention(self, module: Any) -> None:
-        if type(module.impl) is not PagedAttention or module.sliding_window or module.has_sink:
+        if type(module.impl) is not PagedAttention or module.has_sink:
             raise UsageError(
-                f"{module.layer_name} has a sliding window, sinks or another back end, which the "
-                "invariant stack does not cover. Use another model or stack."
+                f"{module.layer_name} has sinks or another back end, which the invariant stack "
+                "does not cover. Use another model or stack."
             )
+        # Where only some layers have a window, vLLM's Qwen3 gives it to none, and keeps every key.
+        window = self.spec.window(extract_layer_index(module.layer_name))
+        if module.sliding_window not in (None, window):
+            raise UsageError(
+                f"vLLM gives {module.layer_name} a sliding window of {module.sliding_window}, but "
+                f"Transformers gives it {window or 'none'}. Correct the model's config.json."
+            )
+        module.impl.window = window
         module.impl.attend = Invariant(attention_into, self.kernels)
         compat.break_graphs_at_attention(module)
 
@@ -131,7 +140,7 @@ class Layers:
         route, activation = self.kernels.route, moe.activation
         if moe.router == "sigmoid":
             bias = block.gate.e_score_correction_bias.data
-            route = partial(route, sigmoid_bias=bias, scale=moe.scale)
+            route = partial(route, sigmoid_bias=bias, scale=moe.scale, **moe.grouping)
         probs, ids = route(x, block.gate.weight, moe.top_k, moe.normalize, self.router_dtype)
         if capture := block.experts.router.capture_fn:
             capture(ids)
@@ -154,14 +163,13 @@ class Layers:
 class Rotary(torch.nn.Module):
     """For vLLM's own models, whose queries and keys are [rows, heads × D]."""
 
-    def __init__(self, kernels: Kernels, table: Tensor) -> None:
+    def __init__(self, kernels: Kernels, table: Tensor, size: int) -> None:
         super().__init__()
-        self.kernels, self.table = kernels, table
+        self.kernels, self.table, self.size = kernels, table, size
 
     def forward(self, positions: Tensor, *heads: Tensor) -> tuple[Any, ...]:
-        size = self.table.shape[1]
         return tuple(
-            self.kernels.rope(x.unflatten(1, (-1, size)), positions, self.table).flatten(1)
+            self.kernels.rope(x.unflatten(1, (-1, self.size)), positions, self.table).flatten(1)
             for x in heads
         )
 

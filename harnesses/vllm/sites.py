@@ -18,6 +18,8 @@ LAYER = {
     "post_attention_layernorm": Site(("residual",), ("mlp_norm", "residual")),
     "mlp.gate_up_proj": Site(outputs=("gate_up",)),
     "mlp.down_proj": Site(("activation",), ("down",)),
+    "mlp.shared_experts.gate_up_proj": Site(outputs=("gate_up",)),
+    "mlp.shared_experts.down_proj": Site(("activation",), ("down",)),
     "mlp": _MIXTURE,
     "block_sparse_moe": _MIXTURE,
     # A hybrid's layer.

@@ -8,6 +8,7 @@ from megatron.core.extensions import transformer_engine
 from megatron.core.models.backends import WrappedTorchNorm
 from megatron.core.transformer import attention
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import is_layer_window_attention
 
 from harnesses.megatron.compat import require
 
@@ -48,6 +49,13 @@ def torch_norm(config: Any, hidden_size: int, eps: float = 0, **_: Any) -> torch
 def softmax_scale(module: Any, q: torch.Tensor) -> float:
     scale = module.config.softmax_scale
     return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+def window(module: Any) -> int | None:
+    """Of an attention layer. Megatron counts the keys before a query's own, and -1 is all."""
+    size, skipped = module.config.window_size, module.config.window_attn_skip_freq
+    slides = is_layer_window_attention(size, skipped, module.layer_number) and size[0] >= 0
+    return size[0] + 1 if slides else None
 
 
 def logits_dtype(head: Any) -> torch.dtype | None:

@@ -86,7 +86,7 @@ def test_the_headline_says_when_the_model_was_not_seen(snapshot, capsys):
     assert verdict() == (0, "NO KNOWN OBSTACLE (MODEL NOT SEEN)", False)
     model_folder(snapshot, "tiny-moe")
     assert verdict() == (0, "NO KNOWN OBSTACLE", True)
-    model_folder(snapshot, "tiny-moe", model_type="mixtral")
+    model_folder(snapshot, "tiny-moe", model_type="olmoe")
     assert verdict() == (1, "NEEDS CHANGES", True)
 
 

@@ -18,7 +18,7 @@ CONFIGS = {
     **presets(),
     **{f"the defaults of {kind}": {"model_type": kind} for kind in FAMILIES},
     "an older RoPE": presets()["tiny-dense"] | {"rope_scaling": {"type": "yarn", **YARN}},
-    "a window": presets()["tiny-dense"] | {"use_sliding_window": True},
+    "a window": presets()["tiny-dense"] | {"use_sliding_window": True, "max_window_layers": 2},
     "older Mamba keys": presets()["tiny-hybrid"] | {"mamba_n_groups": 2, "mamba_d_conv": 3},
 }
 

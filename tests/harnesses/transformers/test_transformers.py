@@ -28,7 +28,7 @@ ARCHITECTURES = {
         "tie_word_embeddings": True,
         "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 100, "rope_theta": 1e4},
     },
-    "mistral": {"sliding_window": None, "head_dim": 32},
+    "mistral": {"sliding_window": 13, "head_dim": 32},
     "qwen2": {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
@@ -83,7 +83,7 @@ def test_packed_sequences_do_not_see_each_other():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_sliding_window": True}, "sliding-window attention"),
+        ({"partial_rotary_factor": 0.5}, "partial RoPE"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"intermediate_size": 72}, "shape"),
@@ -98,11 +98,8 @@ def test_a_model_that_is_not_covered_is_refused(tmp_path, changes, message, accu
         run_inline(tmp_path / "run", f"accuracy={accuracy}", model=tmp_path / "model")
 
 
-def test_mistral_with_a_window_is_refused_and_runs_under_stock(tmp_path):
-    model = build("mistral", sliding_window=16)
-    with pytest.raises(ValueError, match="sliding-window attention"):
-        make_invariant(model)
-    model.save_pretrained(tmp_path / "model")
+def test_a_window_runs_under_stock(tmp_path):
+    build("mistral").save_pretrained(tmp_path / "model")
     stock = "generation.stack=stock", "training.stack=stock", "precision.dtype=fp32"
     report = run_inline(tmp_path / "run", *stock, model=tmp_path / "model")
     assert report.verdict == "FAILED" and report.accuracy[0].error < 1e-5
