@@ -88,6 +88,14 @@ class Fp8:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """How a checkpoint differs from the model that runs."""
+
+    fp8_block: tuple[int, int] | None = None  # The rows and columns that share a scale.
+    multimodal: str | None = None  # The `model_type` of the whole, whose text model this is.
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     config: dict[str, Any]  # Hugging Face's config.json, cut to `model.layers`.
@@ -96,10 +104,17 @@ class Model:
     # For each side, the modules that compute in MXFP8, by Megatron's paths, and what they store.
     mxfp8: dict[Role, dict[str, str]] = field(default_factory=dict)
     fp8: dict[Role, Fp8] = field(default_factory=dict)  # In any format, for the sides that have it.
+    stored: Stored = Stored()
+    trusted: bool = False  # Code in `folder` may run.
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return read_spec(self.name, with_floats(self.config))
+        return read_spec(self.name, with_floats(self.config), self.runs_own_code)
+
+    @property
+    def runs_own_code(self) -> bool:
+        classes = self.config.get("auto_map")
+        return self.trusted and isinstance(classes, dict) and "AutoModelForCausalLM" in classes
 
     @property
     def has_tokenizer(self) -> bool:
@@ -243,6 +258,15 @@ class Shown:
 
 
 @dataclass(frozen=True)
+class TracedModule:
+    """A module of an unknown family, and the widths of a token's row as it enters and leaves."""
+
+    path: str
+    taken: int | None
+    width: int | None
+
+
+@dataclass(frozen=True)
 class OperatorErrors:
     """Against float32 from the same inputs, for each position: the trainer's, and stock's."""
 
@@ -365,6 +389,10 @@ class Harness(ABC):
 
     def trace(self, *arguments: Any) -> Any:
         """Replay a job under `harnesses.tracing`. With None, failures are not localised."""
+        return None
+
+    def module_order(self) -> list[TracedModule] | None:
+        """Of a trainer, for tracing an unknown family: its modules, in the order that they end."""
         return None
 
     def show(self, job: Job) -> Shown | None:

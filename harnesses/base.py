@@ -28,7 +28,7 @@ from harnesses.common.replacements import kernel_sources, load_kernels
 from harnesses.common.timing import Head
 from harnesses.kernels import Kernels
 from harnesses.limits.releases import untested
-from harnesses.models.architecture import read_architecture
+from harnesses.models.classes import architecture_of, sized_spec
 from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
 
@@ -52,8 +52,8 @@ class TorchHarness(Harness):
     def __init__(self, setup: Setup, progress: Progress) -> None:
         super().__init__(setup, progress)
         self.device = platform.choose_device(setup.config.device, setup.rank.slot)
-        self.architecture = read_architecture(setup.model)
-        self.spec = setup.model.spec
+        self.architecture = architecture_of(setup.model)
+        self.spec = sized_spec(setup.model)
         self.invariant = setup.side.stack == "invariant"
         # Outside `invariant`, it holds only what the config names.
         self.kernels: Kernels = load_kernels(setup, self.device)
@@ -228,4 +228,4 @@ class TorchHarness(Harness):
     def show(self, job: Job) -> Shown | None:
         from harnesses.tracing.values import show
 
-        return show(self, job)
+        return show(self, job) if self.spec.has_blocks else None

@@ -38,6 +38,7 @@ class ModelChoice(ConfigSection):
     weights: Literal["checkpoint", "synthetic"] | None = None
     layers: Positive | None = None
     seed: Natural = 0  # Of synthetic weights.
+    trust_remote_code: bool = False  # Run the checkpoint's own model and tokenizer code.
 
 
 class Layout(ConfigSection):

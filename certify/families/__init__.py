@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from certify.core.errors import UsageError
 from certify.core.spec import ModelSpec
 from certify.families.base import Family
+from certify.families.unknown import OwnCode, Unknown
 
 # By `model_type`.
 FAMILIES = {
@@ -24,14 +25,11 @@ FAMILIES = {
 }
 
 
-def read_spec(name: str, config: Mapping[str, Any]) -> ModelSpec:
-    if (kind := config.get("model_type")) not in FAMILIES:
-        raise UsageError(
-            f"{name} has model_type {kind!r}, which certify does not cover. "
-            f"Use one of {', '.join(FAMILIES)}."
-        )
+def read_spec(name: str, config: Mapping[str, Any], own_code: bool = False) -> ModelSpec:
+    kind = config.get("model_type")
+    family = OwnCode if own_code else _family(kind) if kind in FAMILIES else Unknown
     try:
-        return _family(kind).model_validate(config).spec()
+        return family.model_validate(config).spec()
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))

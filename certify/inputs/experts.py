@@ -42,5 +42,5 @@ def probable_spec(config: Config) -> ModelSpec | None:
     """The model's own, or else that of a model like it."""
     with suppress(UsageError):
         if model := known_model(ModelChoice(name=config.model.name)):
-            return model.spec
+            return model.spec if model.spec.has_blocks else None
     return likely_spec(config.model.name)

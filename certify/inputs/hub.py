@@ -14,6 +14,7 @@ from huggingface_hub import (
 from certify.core import checkpoint
 from certify.core.checkpoint import CONFIG, GENERATION_CONFIG, weight_files
 from certify.core.errors import UsageError
+from certify.core.jsontext import read_object
 from certify.core.wording import suggestion
 from certify.families import presets
 
@@ -49,6 +50,12 @@ def fetch_weights(name: str, folder: Path) -> None:
     if not all(path.is_file() for path in weight_files(folder)):
         _download(name, [checkpoint.INDEX], "weights", folder.name)
         _download(name, [path.name for path in weight_files(folder)], "weights", folder.name)
+
+
+def fetch_code(name: str, folder: Path) -> None:
+    """Add the Python files of the same revision to a snapshot folder that has none."""
+    if not any(folder.glob("*.py")) and "auto_map" in read_object(folder / CONFIG):
+        _download(name, ["*.py"], "code", folder.name)
 
 
 def knows_generation_config(name: str, folder: Path) -> bool:

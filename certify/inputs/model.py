@@ -16,6 +16,8 @@ from certify.core.schema import ModelChoice
 from certify.core.textfile import opened
 from certify.core.wording import shown, suggestion
 from certify.families import presets
+from certify.families.unknown import LAYERS
+from certify.inputs.stored import unwrap
 from certify.protocol import Model
 
 # Raise these when the same seed gives other weights, or the same text other byte tokens.
@@ -38,13 +40,15 @@ def resolve_model(choice: ModelChoice) -> Model:
         return Model(name, _cut(copy.deepcopy(presets()[name]), choice), None, choice.seed)
     local = _local_folder(name)
     folder = local or _hub().fetch_description(name)
-    config = _cut(_read_config(folder), choice)
+    model = _read_model(folder, choice)
+    if local is None and model.trusted:
+        _hub().fetch_code(name, folder)
     if choice.weights == "synthetic":
-        return Model(name, config, folder, choice.seed)
+        return model
     if local is None:
         _hub().fetch_weights(name, folder)
     checkpoint.check_weights(folder)
-    return Model(name, config, folder, None)
+    return model
 
 
 def known_model(choice: ModelChoice) -> Model | None:
@@ -54,8 +58,7 @@ def known_model(choice: ModelChoice) -> Model | None:
         return resolve_model(choice)
     if (folder := _local_folder(name) or _hub().cached_folder(name)) is None:
         return None
-    seed = choice.seed if choice.weights == "synthetic" else None
-    return Model(name, _cut(_read_config(folder), choice), folder, seed)
+    return _read_model(folder, choice)
 
 
 def is_from_hub(model: Model) -> bool:
@@ -72,13 +75,17 @@ def knows_generation_config(model: Model, fetch: bool = False) -> bool:
 
 
 def weights_digest(model: Model) -> str:
-    """SHA-256 over the config and the weights. Where the files lie does not matter."""
+    """SHA-256 over the config, the weights and any code. Where the files lie does not matter."""
+    content: dict[str, Any] = {"config": model.config}
+    if model.trusted and model.folder:
+        content["code"] = _file_digests(sorted(model.folder.glob("*.py")))
     if model.synthetic_seed is not None:
         synthetic = {"seed": model.synthetic_seed, "version": SYNTHETIC_WEIGHTS_VERSION}
-        return json_digest({"config": model.config, "synthetic": synthetic})
+        return json_digest(content | {"synthetic": synthetic})
     assert model.folder is not None
-    files = _file_digests(checkpoint.weight_files(model.folder))
-    return json_digest({"config": model.config, "files": files})
+    if model.stored.fp8_block:
+        content["fp8_block"] = model.stored.fp8_block
+    return json_digest(content | {"files": _file_digests(checkpoint.weight_files(model.folder))})
 
 
 def tokenizer_digest(model: Model) -> str:
@@ -113,39 +120,36 @@ def _local_folder(name: str) -> Path | None:
     return None
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_model(folder: Path, choice: ModelChoice) -> Model:
     path = folder / checkpoint.CONFIG
     if not os.path.isfile(path):
         raise UsageError(
             f"{folder} has no config.json. Set model.name to a Hugging Face checkpoint, "
             "as `save_pretrained` writes it."
         )
-    config = read_object(path)
-    if config.get("quantization_config"):
-        raise UsageError(
-            f"{path} has a quantization_config, and quantised checkpoints are not supported. "
-            "Set model.name to the unquantised model."
-        )
+    config, stored = unwrap(read_object(path), path)
     if not isinstance(config.get("model_type"), str):
         raise UsageError(f"{path} has no model_type. Use a Hugging Face model's config.json.")
-    return config
+    seed, trusted = choice.seed if choice.weights == "synthetic" else None, choice.trust_remote_code
+    return Model(choice.name, _cut(config, choice), folder, seed, stored=stored, trusted=trusted)
 
 
 def _cut(config: dict[str, Any], choice: ModelChoice) -> dict[str, Any]:
     """Keep the first `choice.layers` layers."""
-    layers, total = choice.layers, config.get("num_hidden_layers")
+    count = next((key for key in LAYERS if key in config), LAYERS[0])
+    layers, total = choice.layers, config.get(count)
     if layers is None:
         return config
     if not isinstance(total, int):
         raise UsageError(
-            f"model.layers={layers}, but num_hidden_layers is {shown(total)} in the config.json "
+            f"model.layers={layers}, but {count} is {shown(total)} in the config.json "
             f"of {choice.name}. Use model.layers=null."
         )
     if layers > total:
         raise UsageError(
             f"model.layers={layers}, but {choice.name} has {total} layers. Use 1 to {total}."
         )
-    cut = config | {"num_hidden_layers": layers}
+    cut = config | {count: layers}
     for key in _ONE_ENTRY_A_LAYER:
         if isinstance(config.get(key), list | str):
             cut[key] = config[key][:layers]

@@ -33,7 +33,7 @@ class Prefills:
 
     @property
     def longest(self) -> int:
-        context = self.sides.model.config.get("max_position_embeddings")
+        context = self.sides.model.spec.context
         capabilities = self.sides.capabilities[self.trace.role]
         limits = context, capabilities.most_tokens, capabilities.most_rows
         return min([LONGEST, *(limit - 1 for limit in limits if limit)])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from certify.comparison.bits import common_prefix
 from certify.core.schema import Role
-from certify.protocol import Harness, Job, Request
+from certify.protocol import Harness, Job, Request, TracedModule
 from certify.running.ranks import Merged, Ranks
 from certify.running.sides import Sides
 
@@ -39,12 +39,13 @@ class Replay:
 
     def observed(self, sides: Sides) -> list["Trace"]:
         """The job's trace comes last. Before it are those of the rows that it may find cached."""
+        order = sides.module_order
         if self.restart:
             sides.stop(self.role)
         with self._side(sides) as side:
             earlier = [replace(self, job=job, watched=self._shared(job)) for job in self.history]
             replays = [replace(it, history=self.history[:n]) for n, it in enumerate(earlier)]
-            return [Trace(each, each._trace(side)) for each in [*replays, self]]
+            return [Trace(each, each._trace(side, order)) for each in [*replays, self]]
 
     def unobserved(self, sides: Sides, graphs: bool) -> Merged:
         with self._side(sides) as side:
@@ -53,15 +54,21 @@ class Replay:
             return outcome
 
     def focused(self, sides: Sides, focus: dict[str, Any]) -> "Trace":
+        order = sides.module_order
         with self._side(sides) as side:
             for job in self.history:
                 side.run(METHODS[self.role], _eager(job))
-            return Trace(self, self._trace(side, focus))
+            return Trace(self, self._trace(side, order, focus))
 
     def _trace(
-        self, side: Ranks[Harness], focus: dict[str, Any] | None = None
+        self,
+        side: Ranks[Harness],
+        order: list[TracedModule] | None,
+        focus: dict[str, Any] | None = None,
     ) -> list[dict[str, Any]]:
-        more = [None, self.sketched] if self.sketched else [focus] * bool(focus)
+        more: list[Any] = [focus, self.sketched or None, order]
+        while more and more[-1] is None:
+            more.pop()
         ranks = side.call(
             Harness.trace, METHODS[self.role].__name__, _eager(self.job), self.watched, *more
         )

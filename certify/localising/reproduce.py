@@ -37,7 +37,7 @@ def recorded_config(report: Report, folder: Path) -> Config:
 
 def named_code(config: Config) -> list[str]:
     """The settings by which a config chooses what code runs."""
-    found = []
+    found = ["model.trust_remote_code=true"] * config.model.trust_remote_code
     for role in ROLES:
         side = config.side(role)
         settings = {f"kernels.{operator}": target for operator, target in side.kernels.items()}

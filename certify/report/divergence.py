@@ -5,6 +5,7 @@ from typing import Literal
 from certify.report.record import Record
 
 UNKNOWN = "unknown"
+ROUTING = "routing, if the model has experts"  # Not covered, for an unknown family alone.
 REPRODUCE = "certify explain DIR --reproduce"
 Role = Literal["generation", "training"]
 
@@ -12,6 +13,7 @@ Role = Literal["generation", "training"]
 class Divergence(Record):
     layer: int | None  # None outside the decoder's layers.
     # A name of `kernels:`, or "embedding", "residual", "refit", "prefix_cache" or "unknown".
+    # For an unknown family, also a module's path within its layer.
     operator: str
     tensor: str | None = None  # Where the operator is "refit".
     modules: dict[Role, str] = {}  # Its path in each side's model.

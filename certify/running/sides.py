@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +11,16 @@ from certify.core.errors import UsageError
 from certify.core.schema import ROLES, Config, Role
 from certify.inputs.model import resolve_model
 from certify.precision.assignment import assign
-from certify.protocol import Capabilities, Harness, Model, Rank, ReferenceWorker, Setup, SideFacts
+from certify.protocol import (
+    Capabilities,
+    Harness,
+    Model,
+    Rank,
+    ReferenceWorker,
+    Setup,
+    SideFacts,
+    TracedModule,
+)
 from certify.running.display import Display
 from certify.running.launchers import Launchers
 from certify.running.process import Command
@@ -110,6 +120,13 @@ class Sides:
         side = self.open.get(role)
         return self._stopped[role] + ([side.serve(Server.facts)] if side and side.loaded else [])
 
+    @cached_property
+    def module_order(self) -> list[TracedModule] | None:
+        """An unknown family has no operators to trace, so both sides trace these modules."""
+        if self.model.spec.has_blocks:
+            return None
+        return self.use("training").ask(Harness.module_order)
+
     def _resolve(self) -> None:
         check_config(self.config)
         model = resolve_model(self.config.model)
@@ -176,6 +193,8 @@ class Sides:
 def _parameters(model: Model) -> int:
     """A rough count, on the high side."""
     spec = model.spec
+    if not spec.has_blocks:  # FP8 stores a byte for each. Synthetic weights may be any number.
+        return sum(path.stat().st_size for path in model.weight_files) or SMALL_MODEL + 1
     widths = (spec.mlp.width if spec.mlp else 0), (spec.experts * spec.moe.width if spec.moe else 0)
     layer = 6 * spec.hidden_size + 3 * max(widths)
     return spec.hidden_size * (len(spec.layers) * layer + 2 * spec.vocab_size)

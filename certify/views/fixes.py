@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from certify.core.resolved import OUR_KERNELS
 from certify.core.schema import ROLES, Role
-from certify.report.divergence import UNKNOWN, Divergence
+from certify.report.divergence import ROUTING, UNKNOWN, Divergence
 from certify.report.schema import Report
 
 # Triggers are words, in released reports too. The first pattern that matches gives the fix.
@@ -38,6 +38,7 @@ BY_OPERATOR = {
     "combine": "sum a token's experts in one order, whatever the expert parallelism",
     "logprobs": "use one float32 log-softmax on both sides",
 }
+NO_KERNELS = "the invariant stack lacks this family: gate its drift with tolerance"
 SAME_INPUTS = "compare the operator's weights and arguments between the sides"
 
 
@@ -122,7 +123,7 @@ def _unequal_bits(report: Report) -> Iterator[str]:
     elif stacks == {"invariant"}:
         yield SAME_INPUTS
     if stacks != {"invariant"}:
-        yield OUR_KERNELS
+        yield NO_KERNELS if ROUTING in report.scope.not_covered else OUR_KERNELS
 
 
 def _of_the_kernel(divergence: Divergence) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from packaging.version import Version
 
 from certify.protocol import Capabilities, Feature, Setup, UsageError
-from harnesses.limits import adapters
+from harnesses.limits import adapters, unknown
 from harnesses.limits.models import check_invariant
 
 OLDEST = "5.5.3"
@@ -98,6 +98,7 @@ def check_settings(setup: Setup) -> None:
 
 
 def check_model(setup: Setup) -> None:
+    unknown.check_settings(setup)
     if setup.side.stack == "invariant":
         check_invariant(setup.model.spec)
     elif setup.config.precision.router == "fp64" and setup.model.spec.moe:

@@ -7,6 +7,7 @@ from typing import Any
 
 from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
+from harnesses.limits import unknown
 from harnesses.limits.declared import declared_fields
 from harnesses.limits.layouts import check_layout
 from harnesses.limits.models import check_invariant, check_tensor_parallel
@@ -167,8 +168,10 @@ def foresee_options(setup: Setup) -> None:
 
 
 def check_model(setup: Setup) -> None:
-    check_layout(setup, "vLLM")
     side, spec = setup.side, setup.model.spec
+    if not spec.has_blocks:
+        return _check_unknown(setup)
+    check_layout(setup, "vLLM")
     if side.stack == "invariant":
         check_invariant(spec)
         check_tensor_parallel("generation.layout.tp", side.layout.tp, spec)
@@ -196,4 +199,21 @@ def check_cpu(setup: Setup) -> None:
         raise UsageError(
             "vLLM's own experts have no expert parallelism on a CPU. Use "
             "generation.layout.etp instead of ep, or generation.stack=invariant."
+        )
+
+
+def _check_unknown(setup: Setup) -> None:
+    """vLLM checks the sizes itself."""
+    unknown.check_settings(setup)
+    if setup.config.steps:
+        raise UsageError(
+            f"steps={setup.config.steps} needs a refit, and certify cannot find the tensors of "
+            f"{setup.model.spec.undescribed[0]} in vLLM's model to check one. Set steps=0, or "
+            "generation.engine=transformers."
+        )
+    layout = setup.side.layout
+    if layout.ep * layout.etp > 1 and sorted((layout.ep, layout.etp)) != [1, layout.tp]:
+        raise UsageError(
+            "vLLM spreads experts over its tensor-parallel ranks. Set either generation.layout.ep "
+            f"or etp to tp={layout.tp}, and the other to 1."
         )

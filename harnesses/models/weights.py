@@ -1,7 +1,8 @@
 """A model's tensors, one at a time, under the names that its checkpoint has on the hub."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from safetensors import safe_open
@@ -9,14 +10,29 @@ from safetensors import safe_open
 from certify.protocol import Model, UsageError
 from harnesses.models.synthetic import synthetic_tensor
 
+LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+TEXT_MODEL = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.+)")
+SCALES = "_scale_inv"  # After the name of a tensor in block FP8.
+
 
 class Weights:
+    """Of a multimodal checkpoint only the text model's, and block FP8 as its BF16 values."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, Callable[[], torch.Tensor]] = {}
         for path in model.weight_files:
             file = safe_open(path, "pt")
-            self._files |= dict.fromkeys(file.keys(), file)
+            for key in file.keys():  # noqa: SIM118
+                if name := _in_text_model(key) if model.stored.multimodal else key:
+                    self._files[name] = partial(file.get_tensor, key)
+
+    def tensors(self, layers: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """All that a checkpoint holds, less any layers past the first `layers`."""
+        for name in self._files:
+            layer = LAYER.search(name)
+            if not name.endswith(SCALES) and not (layer and int(layer[1]) >= layers):
+                yield name, self._read(name)
 
     def stores(self, name: str) -> bool:
         """Whether a checkpoint holds a tensor of this very name."""
@@ -34,10 +50,37 @@ class Weights:
             name = renamed  # It was saved under Transformers' names.
         if not self.stores(name):
             raise UsageError(f"{self.model.name} has no tensor {name}. Is it complete?")
-        tensor = self._files[name].get_tensor(name)
+        tensor = self._read(name)
         if tensor.shape != tuple(shape):
             raise UsageError(
                 f"{name} of {self.model.name} has the shape {list(tensor.shape)}, but "
                 f"config.json implies {list(shape)}. Use the config that belongs to the weights."
             )
         return tensor.to(device)
+
+    def _read(self, name: str) -> torch.Tensor:
+        tensor, block = self._files[name](), self.model.stored.fp8_block
+        if not tensor.is_floating_point() or tensor.itemsize > 1:
+            return tensor
+        if block is None or not self.stores(name + SCALES):
+            raise UsageError(
+                f"{name} of {self.model.name} is stored in FP8, which needs {name}{SCALES} beside "
+                "it and a weight_block_size in config.json. Use the unquantised model."
+            )
+        scales, (rows, columns) = self._files[name + SCALES](), tensor.shape[-2:]
+        blocks = [*tensor.shape[:-2], -(-rows // block[0]), -(-columns // block[1])]
+        if list(scales.shape) != blocks or not scales.is_floating_point():
+            raise UsageError(
+                f"{name}{SCALES} of {self.model.name} is {list(scales.shape)} of {scales.dtype}, "
+                f"but config.json implies {blocks} floats. Use the config that belongs to it."
+            )
+        spread = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+        return (tensor.float() * spread[..., :rows, :columns]).bfloat16()
+
+
+def _in_text_model(name: str) -> str | None:
+    """The name that a tensor of a multimodal checkpoint has in its text model alone, if any."""
+    inner = match[1] if (match := TEXT_MODEL.fullmatch(name)) else name
+    if inner.startswith(("lm_head.", "model.embed_tokens.", "model.layers.", "model.norm.")):
+        return inner
+    return f"model.{inner}" if match else None

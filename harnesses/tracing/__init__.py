@@ -5,9 +5,10 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
-from certify.protocol import Job
+from certify.protocol import Job, TracedModule
 from harnesses.base import TorchHarness
 from harnesses.tracing.capture import Capture, Focus
+from harnesses.tracing.modules import ModuleSites
 from harnesses.tracing.sketches import Sketcher
 from harnesses.tracing.tracer import Tracer
 
@@ -19,14 +20,19 @@ def trace(
     watched: dict[int, int],
     focus: dict[str, Any] | None = None,
     positions: Sequence[int] | None = None,
+    order: Sequence[TracedModule] | None = None,
 ) -> dict[str, Any] | None:
     """Run `generate` or `score`, and hash the first `watched[id]` positions of each request.
 
     With a `focus`, also take the operator that made one row apart, on its real inputs. With
     `positions`, watch only those, and also sketch their values. An engine with no `sites` module
-    gives None.
+    gives None, and so does an unknown family without the `order` of its modules.
     """
-    if (sites := _engine_sites(harness)) is None:
+    if harness.spec.has_blocks:
+        sites = _engine_sites(harness)
+    else:
+        sites = ModuleSites(order, len(harness.spec.layers)) if order else None
+    if sites is None:
         return None
     arguments = harness, sites, watched
     tracer: Tracer

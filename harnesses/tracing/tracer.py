@@ -21,10 +21,10 @@ from harnesses.kernels import Kernels
 from harnesses.tracing import fused
 from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import by_expert, hash_routing, hash_rows, tensors
+from harnesses.tracing.modules import WRAPPERS
 from harnesses.tracing.points import Site, model_points
 
 IN_LAYER = re.compile(r"(.*\blayers\.(\d+))\.(.+)")
-WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 ACTIVATIONS = "swiglu", "squared_relu"
 # Each is a completion's own field, so no row of logits is kept.
 RESULTS = {"logits": "digests", "logprobs": "logprobs", "processed": "processed"}
@@ -46,6 +46,9 @@ def modules_of(
     network: Any, spec: ModelSpec, sites: Any
 ) -> Iterator[tuple[str, Any, int, Site | None]]:
     """Each module's path, itself, its layer, and what an engine's `sites` say of it."""
+    if not spec.has_blocks:
+        yield from sites.modules(network)
+        return
     modules = dict(network.named_modules())
     for path, module in modules.items():
         if match := IN_LAYER.fullmatch(path):
@@ -68,7 +71,7 @@ class Tracer:
     def __init__(self, harness: TorchHarness, sites: Any, watched: dict[int, int]) -> None:
         self.sites = sites
         self.harness, self.watched, self.spec = harness, watched, harness.spec
-        self.points = model_points(self.spec)
+        self.points = model_points(self.spec) if self.spec.has_blocks else sites.points
         self.numbers = {(point.layer, point.name): n for n, point in enumerate(self.points)}
         self.tp, self.cp = harness.setup.side.layout.tp, harness.setup.side.layout.cp
         self.tp_rank, *self.replica = harness.coordinates()
@@ -199,7 +202,9 @@ class Tracer:
         shards = (whole or width) // width
         shard = self.tp_rank * shards // self.tp
         rows = value.reshape(-1, width)
-        if shards <= self.tp and (found := self._locate(len(rows))):
+        # Nothing says how an unknown module's columns are dealt to the ranks.
+        most = self.tp if self.spec.has_blocks else 1
+        if shards <= most and (found := self._locate(len(rows))):
             index, columns = found
             watched = rows if len(index) == len(rows) else rows[index]
             about = {"module": module, "dtype": value.dtype, "shard": (shard, shards)}

@@ -1,12 +1,24 @@
 """The harness for `engine: transformers`."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from certify.protocol import Completion, Job, Lap, Outcome, Progress, Request, Setup, Work
+from certify.protocol import (
+    Completion,
+    Job,
+    Lap,
+    Outcome,
+    Progress,
+    Request,
+    Setup,
+    TracedModule,
+    UsageError,
+    Work,
+)
 from harnesses.base import TorchHarness
 from harnesses.common import platform
 from harnesses.common.control import scoring
@@ -15,9 +27,12 @@ from harnesses.common.grpo import MasterAdam, clipped_loss
 from harnesses.common.readout import OUR_DRAW
 from harnesses.common.recorder import Recorder
 from harnesses.limits import transformers as limits
+from harnesses.models.classes import decoder_layers, model_class
 from harnesses.precision.side import apply_recipe, sides_agree
 from harnesses.precision.storage import requantise
+from harnesses.tracing import modules
 from harnesses.transformers import adapters, compat
+from harnesses.transformers.batches import padded
 from harnesses.transformers.caches import PrefixCache, can_rearrange
 from harnesses.transformers.decoding import Decoder
 from harnesses.transformers.invariant import install
@@ -26,7 +41,7 @@ from harnesses.transformers.passes import Forward
 from harnesses.transformers.precision import stored_views
 from harnesses.transformers.routing import watch_routers
 from harnesses.transformers.scoring import teacher_force
-from harnesses.transformers.tensors import trained_views
+from harnesses.transformers.tensors import parameter_views, trained_views
 from harnesses.transformers.timing import time_generation, time_training
 
 STOCK_LOGPROBS = (
@@ -55,7 +70,14 @@ class TransformersHarness(TorchHarness):
         if self.adapted:
             self.distributions += ("peft",)
             self.unlike_a_job += [UNTRAINED] * (not setup.config.steps)
-        self.prefixes = PrefixCache() if can_rearrange(self.architecture) else None
+        arguments = inspect.signature(model_class(setup.model).forward).parameters
+        if setup.role == "generation" and not {"cache", "past_key_values"} & arguments.keys():
+            raise UsageError(
+                f"{setup.model.name} takes no past_key_values, which certify decodes with. "
+                "Set model.name to a model with attention."
+            )
+        by_position = "position_ids" in arguments and can_rearrange(self.architecture)
+        self.prefixes = PrefixCache() if by_position else None
         if self.prefixes is None:
             # The invariant Mamba layer skips padding, so its rows can be moved, though not cut.
             movable = self.invariant and self.spec.mamba
@@ -98,6 +120,8 @@ class TransformersHarness(TorchHarness):
             self.operators = {"logprobs", *install(self.network, self.kernels, *arithmetic)}
 
     def _find_views(self) -> dict[str, Any]:
+        if not self.spec.has_blocks:
+            return parameter_views(self.network, None, self.device)
         if self.adapted:
             return trained_views(self.network, None, self.device)
         return stored_views(self.network)
@@ -110,12 +134,17 @@ class TransformersHarness(TorchHarness):
 
     def score(self, job: Job) -> Outcome:
         self.network.train()
-        first_layer, completions = self.network.base_model.layers[0], dict[int, Completion]()
+        first_layer, completions = decoder_layers(self.network)[0], dict[int, Completion]()
         with self.recording(job) as recorder, scoring(job, first_layer):
             for batch in self._batches(job):
                 completions |= self._teacher_force(recorder, batch)[0]
                 self.progress(sum(request.new_tokens for request in batch))
         return recorder.outcome([completions[request.id] for request in job.requests])
+
+    @torch.no_grad()
+    def module_order(self) -> list[TracedModule]:
+        inputs = padded([range(modules.TOKENS)], "right", self.device)
+        return modules.module_order(self.network, lambda: Forward(self.network)([], inputs, None))
 
     def update(self, job: Job, advantages: Sequence[float], old: Sequence[Completion]) -> Outcome:
         self.network.train()

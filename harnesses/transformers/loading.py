@@ -8,9 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from certify.core.spec import Names
-from certify.protocol import Model, Progress, UsageError
+from certify.protocol import Model, Progress, Stored, UsageError
 from harnesses.models.architecture import read_architecture, spec_of
-from harnesses.models.weights import Weights
+from harnesses.models.classes import architecture_of, model_class
+from harnesses.models.weights import SCALES, Weights
+from harnesses.models.whole import all_tensors
 from harnesses.transformers import compat
 
 
@@ -18,16 +20,18 @@ def load_model(
     model: Model, dtype: torch.dtype, device: torch.device, progress: Progress, **options: Any
 ) -> Any:
     """A checkpoint goes through Transformers' own loader, as it does for its users."""
-    if model.synthetic_seed is not None:
+    if model.synthetic_seed is not None and model.spec.has_blocks:
         network, weights = empty_model(model, dtype, device, **options), Weights(model)
         for name, module in network.named_modules():
             fill(module, name, weights, device, recurse=False)
             progress(0)
         network.tie_weights()
         return network
-    network, found = AutoModelForCausalLM.from_pretrained(
-        model.folder,
-        config=read_architecture(model),
+    as_it_is = model.synthetic_seed is None and model.stored == Stored()
+    network, found = model_class(model).from_pretrained(
+        model.folder if as_it_is else None,
+        state_dict=None if as_it_is else all_tensors(model),
+        config=architecture_of(model),
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
@@ -39,6 +43,11 @@ def load_model(
         raise UsageError(
             f"{len(bad)} tensors of {model.name} are missing or have the wrong shape, first "
             f"{bad[0]}. Use a complete checkpoint, with the config.json that belongs to it."
+        )
+    if scales := sorted(key for key in found["unexpected_keys"] if key.endswith(SCALES)):
+        raise UsageError(
+            f"{model.name} is stored in FP8, with {scales[0]}, but its config.json has no "
+            "quantization_config. Use the config that belongs to the weights."
         )
     return network.to(device)
 

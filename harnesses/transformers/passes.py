@@ -1,5 +1,6 @@
 """Every forward pass goes through here, and is recorded as the model receives it."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -29,6 +30,7 @@ class Forward:
         self.context_group = context_group
         self.network, self.recorder, self.watch = network, recorder, watch
         self._cache_argument = compat.cache_argument(network)
+        self._arguments = inspect.signature(network.forward).parameters
         self._reached: dict[int, int] = {}  # Where each request's last pass ended.
 
     def __call__(
@@ -41,8 +43,13 @@ class Forward:
             watched = len(self.recorder.activity.launches) <= WATCHED_PASSES
         inputs = {name: self.own_columns(value) for name, value in inputs.items()}
         options |= {self._cache_argument: cache, "use_cache": cache is not None}
+        # A model without these arguments would swallow them, or raise.
+        kept = 0 if "logits_to_keep" in self._arguments else options.pop("logits_to_keep", 0)
+        if "position_ids" not in self._arguments:
+            inputs.pop("position_ids", None)
         with self.watch if self.watch and watched else nullcontext(), self._poison(inputs):
-            return self.network(**inputs, **options).logits
+            logits = self.network(**inputs, **options).logits
+        return logits[:, -kept:] if isinstance(kept, int) else logits[:, kept]
 
     def own_columns(self, x: torch.Tensor, padding: int = 0) -> torch.Tensor:
         """Those of this context-parallel rank. A position of 0 makes padding its own sequence."""

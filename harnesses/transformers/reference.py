@@ -27,13 +27,13 @@ from certify.protocol import (
 )
 from harnesses.common import platform
 from harnesses.common.readout import Readout
-from harnesses.models.architecture import read_architecture
+from harnesses.models.classes import architecture_of, decoder_layers, dropouts, sized_spec
 from harnesses.models.weights import Weights
 from harnesses.precision.reference import RoundedLinears
 from harnesses.tracing.points import model_points
 from harnesses.tracing.values import Values, assemble
 from harnesses.transformers import compat
-from harnesses.transformers.loading import empty_model, fill
+from harnesses.transformers.loading import empty_model, fill, load_model
 from harnesses.transformers.passes import Forward
 from harnesses.transformers.retrace import Listener, Retrace
 from harnesses.transformers.scoring import teacher_force
@@ -42,7 +42,7 @@ from harnesses.transformers.scoring import teacher_force
 TEMPLATE_DATE = datetime(2025, 1, 1)
 # Transformers would prefer these to plain PyTorch. An engine under test may share them, and their
 # float32 matmuls are TF32.
-KERNEL_PACKAGES = "mamba_ssm", "causal_conv1d"
+KERNEL_PACKAGES = "mamba_ssm", "causal_conv1d", "fla"
 SPECIAL = "eos", "pad", "bos", "unk"
 
 
@@ -52,7 +52,7 @@ class Reference:
         compat.check_version()
         self.config, self.model, self.progress = config, model, progress
         self.device = platform.choose_device(config.device)
-        self.architecture, self.spec = read_architecture(model), model.spec
+        self.architecture, self.spec = architecture_of(model), sized_spec(model)
         self.tokenizer = _load_tokenizer(model)
 
     def on_cpu(self) -> bool:
@@ -79,11 +79,18 @@ class Reference:
         return self.spec.vocab_size, self.spec.context, self.spec.experts
 
     def substitutions(self) -> list[str]:
+        notes, stored = [], self.model.stored
         if self.tokenizer is None:
-            return ["the model has no tokenizer: text is read as UTF-8 bytes"]
-        if not self.tokenizer.chat_template:
-            return ["the model has no chat template: turns are joined as plain text"]
-        return []
+            notes.append("the model has no tokenizer: text is read as UTF-8 bytes")
+        elif not self.tokenizer.chat_template:
+            notes.append("the model has no chat template: turns are joined as plain text")
+        if stored.multimodal:
+            notes.append(f"the multimodal {stored.multimodal} runs as its text model alone")
+        if stored.fp8_block:
+            notes.append("the checkpoint's block FP8 weights load as BF16: no FP8 matmul ran")
+        if keys := dropouts(self.model):
+            notes.append(f"dropout is off, and a job must switch it off too: {', '.join(keys)}")
+        return notes
 
     def encode_text(self, text: str) -> list[int]:
         if self.tokenizer is None:
@@ -149,6 +156,8 @@ class Reference:
         """It holds one layer's weights at a time."""
         # A container may have switched TF32 on, which would blur the float32 reference.
         torch.set_float32_matmul_precision("highest")
+        if not self.spec.has_blocks:
+            return self._from_host_memory(dtype)
         network = empty_model(self.model, platform.DTYPES[dtype], self.device, **options).eval()
         weights, base = Weights(self.model), network.base_model
         paths = {module: path for path, module in network.named_modules()}
@@ -160,6 +169,23 @@ class Reference:
             module.register_forward_pre_hook(partial(self._bring, paths[module], weights))
             module.register_forward_hook(self._drop)
         return network
+
+    def _from_host_memory(self, dtype: Dtype) -> Any:
+        """Only Transformers' loader knows an unknown family's names, and it loads them all."""
+        host = torch.device("cpu")
+        network = load_model(self.model, platform.DTYPES[dtype], host, self.progress).eval()
+        layers = decoder_layers(network)
+        waiting = list(layers)
+        del layers[:]
+        network.to(self.device)
+        for layer in layers.extend(waiting):
+            layer.register_forward_pre_hook(partial(self._move, self.device))
+            layer.register_forward_hook(partial(self._move, host))
+        return network
+
+    def _move(self, device: torch.device, module: torch.nn.Module, *_: Any) -> None:
+        module.to(device)
+        self.progress(0)
 
     @torch.no_grad()
     def _score(self, network: Any, job: Job, dtype: Dtype) -> list[Completion]:
@@ -191,7 +217,7 @@ def _load_tokenizer(model: Model) -> Any:
     if not model.has_tokenizer:
         return None
     try:
-        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=model.trusted)
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise UsageError(f"The tokenizer of {model.name} does not load: {error}") from None
 

@@ -11,6 +11,8 @@ from harnesses.transformers import compat
 
 
 def watch_routers(harness: TorchHarness) -> None:
+    if not harness.spec.has_blocks:
+        return
     compat.modernise(harness.network)
     for index, layer in enumerate(harness.network.base_model.layers):
         for module in layer.modules():

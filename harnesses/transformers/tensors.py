@@ -114,3 +114,18 @@ def trained_views(network: Any, dtype: torch.dtype | None, device: torch.device)
             checkpoint_parts(names, name, getattr(module, leaf).shape)
         )
     }
+
+
+def parameter_views(
+    network: Any, dtype: torch.dtype | None, device: torch.device
+) -> dict[str, Part]:
+    """An unknown family's parameters, each whole and under the name that it has in memory."""
+    source = Source(dtype, device)
+    for module in network.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return {
+        name: Part(source, module, leaf, 0, tensor.shape)
+        for name, module, leaf in stored_tensors(network)
+        if isinstance(tensor := getattr(module, leaf), torch.nn.Parameter)
+    }

@@ -15,6 +15,7 @@ from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
 from harnesses.limits.releases import naming_seams
 from harnesses.models.weights import Weights
+from harnesses.models.whole import all_tensors
 from harnesses.precision.side import refits
 from harnesses.precision.storage import requantise
 from harnesses.vllm import compat, invariant, settings
@@ -58,6 +59,7 @@ class VllmHarness(TorchHarness):
                 most_requests=config.scheduler_config.max_num_seqs,
                 most_rows=config.scheduler_config.max_num_batched_tokens,
                 most_tokens=config.model_config.max_model_len,
+                updates=self.spec.has_blocks,  # A refit is checked by the tensors' names.
             )
         chosen = settings.defaults(setup).keys() - setup.side.options.keys()
         self.unlike_a_job = [
@@ -104,7 +106,7 @@ class VllmHarness(TorchHarness):
             config.device_config.device = self.device  # A lone rank's executor takes its index.
             weights.load_with(partial(self._fill, config.scheduler_config.max_num_batched_tokens))
             self.engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
-        self._pieces = weights.find_pieces(self.network, self.spec)
+        self._pieces = weights.find_pieces(self.network, self.spec) if self.spec.has_blocks else {}
         self._internals = compat.internals_of(self.engine)
         if self.setup.timed:
             self._timer = timing.Timer(self.engine, self._internals, self.device)
@@ -116,7 +118,7 @@ class VllmHarness(TorchHarness):
         if self.invariant:
             self.operators = self._arithmetic.operators
         self.settings = settings.effective(self.setup, config) | compat.backends(self.network)
-        if refits(self.setup) and (reason := self._why_no_refit()):
+        if self._pieces and refits(self.setup) and (reason := self._why_no_refit()):
             raise UsageError(reason)
 
     def _fill(self, most_rows: int, network: Any) -> None:
@@ -130,7 +132,8 @@ class VllmHarness(TorchHarness):
                 yield name, source.load(name, piece.shape, self.device)
                 self.progress(0)
 
-        network.load_weights(tensors())
+        known = self.spec.has_blocks
+        network.load_weights(tensors() if known else all_tensors(self.setup.model).items())
         if self.setup.timed:
             return
         if moe := self.spec.moe:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from certify.protocol import Feature, Setup, UsageError
 from harnesses.common.mamba import most_requests, state_bytes
 from harnesses.common.platform import DTYPES
 from harnesses.limits import vllm as limits
+from harnesses.models.classes import model_class, sized_spec
 from harnesses.vllm import plugin
 
 LOAD_FORMAT = limits.FIXED["load_format"]
@@ -34,7 +36,12 @@ def set_environment(setup: Setup, on_cpu: bool) -> None:
 def engine_config(setup: Setup) -> Iterator[Any]:
     """A `VllmConfig`, whose model is a lone config.json for as long as the context lasts."""
     with tempfile.TemporaryDirectory(prefix="certify-vllm-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(setup.model.config))
+        model = setup.model
+        # A multimodal checkpoint names the class of the whole alone.
+        named = {"architectures": [model_class(model).__name__]} if model.stored.multimodal else {}
+        Path(folder, "config.json").write_text(json.dumps(model.config | named))
+        for code in model.folder.glob("*.py") if model.folder and model.runs_own_code else ():
+            shutil.copy(code, folder)
         yield _create_config(setup, folder)
 
 
@@ -49,18 +56,38 @@ def _create_config(setup: Setup, folder: str) -> Any:
         "pipeline_parallel_size": layout.pp,
         "enable_expert_parallel": layout.ep > 1,
     }
+    if setup.model.runs_own_code:
+        fixed["trust_remote_code"] = True
     if layout.ranks > 1:
         from harnesses.vllm.executor import RankExecutor
 
         fixed["distributed_executor_backend"] = RankExecutor
     limits.check_names(options, [field.name for field in dataclasses.fields(EngineArgs)])
     try:
-        return EngineArgs(**defaults(setup) | options | fixed).create_engine_config()
+        config = EngineArgs(**defaults(setup) | options | fixed).create_engine_config()
     except UsageError:
         raise
     except (ValueError, TypeError, AttributeError, KeyError, NotImplementedError) as error:
         reason = " ".join(str(error).split())[:400]
         raise UsageError(f"vLLM refuses this model, layout or options: {reason}") from None
+    if not setup.model.spec.has_blocks:
+        _fit_unknown(setup, config)
+    return config
+
+
+def _fit_unknown(setup: Setup, config: Any) -> None:
+    """Only vLLM's own config says what an unknown family's cache holds."""
+    model, parallel = config.model_config, config.parallel_config
+    if model.is_hybrid or model.is_attention_free:
+        raise UsageError(
+            f"{setup.model.name} has layers with a recurrent state, which engine=vllm does not "
+            f"load under stack={setup.side.stack}. Use generation.engine=transformers."
+        )
+    if _memory(setup):
+        token = model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
+        layers = -(-len(sized_spec(setup.model).layers) // setup.side.layout.pp)
+        # Keys and values, and a quarter more: vLLM pads unlike layers to equal groups.
+        config.cache_config.kv_cache_memory_bytes = layers * _lengths(setup)[1] * token * 5 // 2
 
 
 def defaults(setup: Setup) -> dict[str, Any]:
@@ -118,27 +145,34 @@ def effective(setup: Setup, config: Any) -> dict[str, Any]:
 
 def _memory(setup: Setup) -> dict[str, Any]:
     """vLLM would fill the device with its cache, and leave nothing to the trainer."""
-    config, layout, options = setup.config, setup.side.layout, setup.side.engine_options
-    if {"gpu_memory_utilization", "kv_cache_memory_bytes"} & options.keys():
+    if {"gpu_memory_utilization", "kv_cache_memory_bytes"} & setup.side.engine_options.keys():
         return {}
-    longest = setup.model.spec.context  # The cache must hold one such sequence.
-    if isinstance(asked := options.get("max_model_len"), int) and asked > 0:
-        longest = asked
-    elif config.suite != "full" and config.prompts is None:
-        longest = min(longest, LONGEST_PROMPT + config.sampling.max_new_tokens)
-    tokens = max(longest, 0 if config.suite == "quick" else CACHE_TOKENS) + 1024
-    if setup.timed:
-        tokens = max(longest, config.bench.cache_tokens(options.get("block_size") or 16)) + 1024
-    layers = -(-len(setup.model.spec.layers) // layout.pp)
-    size = layers * tokens * _token_bytes(setup)
-    if setup.model.spec.mamba:
+    spec, (longest, tokens) = setup.model.spec, _lengths(setup)
+    size = None
+    if spec.mamba:
         size = _mamba_bytes(setup, tokens)
+    elif spec.has_blocks:
+        size = -(-len(spec.layers) // setup.side.layout.pp) * tokens * _token_bytes(setup)
     # With the cache's size given, the share is only what has to be free at the start.
     return {
         "max_model_len": longest,
         "kv_cache_memory_bytes": size,
         "gpu_memory_utilization": 0.01,
     }
+
+
+def _lengths(setup: Setup) -> tuple[int, int]:
+    """The longest sequence, and the tokens that the cache must hold."""
+    config, options = setup.config, setup.side.engine_options
+    longest = sized_spec(setup.model).context
+    if isinstance(asked := options.get("max_model_len"), int) and asked > 0:
+        longest = asked
+    elif config.suite != "full" and config.prompts is None:
+        longest = min(longest, LONGEST_PROMPT + config.sampling.max_new_tokens)
+    held = 0 if config.suite == "quick" else CACHE_TOKENS
+    if setup.timed:
+        held = config.bench.cache_tokens(options.get("block_size") or 16)
+    return longest, max(longest, held) + 1024
 
 
 def _mamba_defaults(setup: Setup) -> dict[str, Any]:

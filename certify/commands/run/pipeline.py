@@ -17,7 +17,7 @@ from certify.inputs.model import tokenizer_digest, weights_digest
 from certify.inputs.prompts import load_prompts
 from certify.inputs.sampling import check_sampling
 from certify.protocol import Harness, ReferenceWorker
-from certify.report.divergence import Divergence
+from certify.report.divergence import ROUTING, Divergence
 from certify.report.provenance import input_digests
 from certify.report.schema import Refit
 from certify.running import rollouts
@@ -52,6 +52,10 @@ class Pipeline:
             workload = self._start()
         suite, remote = self.config.suite, workload.capabilities["generation"].remote
         plan = server_plan(workload, suite) if remote else SUITES[suite](workload)
+        if not (spec := self.sides.model.spec).has_blocks:
+            why = f"certify has no description of {spec.undescribed[0]}"
+            plan.not_covered.pop("tied-routers", None)  # It may have experts after all.
+            plan.not_covered |= dict.fromkeys((ROUTING, OPERATOR_CHECK), why)
         self.findings.not_covered |= plan.not_covered
         steps = max(self.config.steps, plan.steps)
         reference = self.sides.reference
@@ -130,7 +134,8 @@ class Pipeline:
             with self.display.stage("checking each operator", 2 * baseline.operator_job.tokens):
                 self.findings.operator_accuracy = baseline.measure_operators()
         else:
-            self.findings.not_covered[OPERATOR_CHECK] = "the training engine cannot be traced"
+            why = "the training engine cannot be traced"
+            self.findings.not_covered.setdefault(OPERATOR_CHECK, why)
         self.sides.stop("reference")
 
     def _sweep_kernels(self) -> None:

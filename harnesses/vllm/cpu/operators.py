@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from certify.protocol import UsageError
+
 
 def _rows(slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """The slot of each row's request, and the row's index among that request's rows."""
@@ -138,6 +140,20 @@ def gumbel_sample(
     return torch.from_numpy(scores.argmax(1))
 
 
+def _swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return silu(gate) * up
+
+
+def _clamped_swiglu(x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    """Its gate and up columns alternate."""
+    gate, up = x[:, ::2].clamp(max=limit), x[:, 1::2].clamp(-limit, limit)
+    return gate * (alpha * gate).sigmoid() * (up + 1)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": _swiglu, "swigluoai": _clamped_swiglu}
+
+
 def fused_moe(
     output: Tensor,
     x: Tensor,
@@ -151,13 +167,14 @@ def fused_moe(
     isa: str,
     already_weighted: bool,
 ) -> None:
-    if activation != "silu" or bias13 is not None or bias2 is not None or already_weighted:
-        raise NotImplementedError("The CPU platform has only SwiGLU experts without biases.")
+    if activation not in ACTIVATIONS or already_weighted:
+        raise UsageError("certify's CPU platform for vLLM lacks this model's experts. Use a GPU.")
     total = torch.zeros(output.shape)
     for expert in ids.unique().tolist():
         rows, places = (ids == expert).nonzero(as_tuple=True)
-        gate, up = linear(x[rows], w13[expert]).chunk(2, -1)
-        total[rows] += linear(silu(gate) * up, w2[expert]) * probs[rows, places, None]
+        first, second = (None if it is None else it[expert] for it in (bias13, bias2))
+        inner = ACTIVATIONS[activation](linear(x[rows], w13[expert], first))
+        total[rows] += linear(inner, w2[expert], second) * probs[rows, places, None]
     output.copy_(total)
 
 

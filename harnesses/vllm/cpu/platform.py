@@ -5,6 +5,8 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
+from certify.protocol import UsageError
+
 CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory.
 
 
@@ -24,7 +26,14 @@ class TorchCpuPlatform(CpuPlatform):
         return True
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, *_: Any, **__: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, *_: Any, **__: Any
+    ) -> str:
+        if attn_selector_config.use_mla:
+            raise UsageError(
+                "certify's CPU platform for vLLM has no latent attention. Use a GPU, or set "
+                "generation.options.env.VLLM_MLA_DISABLE=1."
+            )
         if selected_backend is not None and selected_backend.name == "CUSTOM":
             return selected_backend.get_path()
         return "harnesses.vllm.cpu.attention.TorchBackend"

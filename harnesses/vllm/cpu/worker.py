@@ -21,6 +21,8 @@ def _supply_operators() -> None:
     from vllm.model_executor.layers import utils
 
     vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None  # Binds memory to a NUMA node.
+    # Looked up, but the platform runs their PyTorch forms.
+    vars(torch.ops._C).update(dict.fromkeys(("gelu_new", "gelu_fast", "gelu_quick")))
     compat.replace(utils, "check_cpu_sgl_kernel", lambda *shape: False)
     _admit_ungated_experts()
     if compat.has_module("vllm._cpu_ops"):

@@ -74,8 +74,8 @@ def test_a_folder_is_read_for_its_family_its_weights_and_its_vocabulary(tmp_path
 
     (tmp_path / "config.json").write_text('{"model_type": "rwkv"}')
     code, found = check(capsys, *recipe, synthetic)
-    assert (code, keys(found, "unsupported")) == (1, ["policy.model_name"])
-    assert "model_type 'rwkv', which certify does not cover" in problems(found)
+    assert code == 1 and "policy.megatron_cfg.enabled" in keys(found, "unsupported")
+    assert "certify has none for model_type 'rwkv'" in problems(found)
 
 
 def test_the_headline_says_when_the_model_was_not_seen(snapshot, capsys):
