@@ -17,9 +17,11 @@ from certify.families.unknown import OwnCode, Unknown
 FAMILIES = {
     "llama": "certify.families.llama:Llama",
     "mistral": "certify.families.mistral:Mistral",
+    "mixtral": "certify.families.mixtral:Mixtral",
     "qwen2": "certify.families.qwen2:Qwen2",
     "qwen3": "certify.families.qwen3:Qwen3",
     "qwen3_moe": "certify.families.qwen3_moe:Qwen3Moe",
+    "glm4_moe": "certify.families.glm4_moe:Glm4Moe",
     "granitemoe": "certify.families.granitemoe:GraniteMoe",
     "nemotron_h": "certify.families.nemotron_h:NemotronH",
 }
