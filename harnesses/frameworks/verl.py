@@ -150,11 +150,13 @@ class InvariantEngine(FSDPEngineWithLMHead):
             return parity.evidence(self.module, tokens, self.get_per_tensor_param()[0], dtype)
 
 
-def _engine_class(original: Any, model_type: str, backend: str) -> Any:
-    found = original(model_type, backend)
-    if model_type == "language_model" and found is not FSDPEngineWithLMHead:
+def _engine_class(original: Any, task: str, backend: str) -> Any:
+    found = original(task, backend)
+    if task != "language_model":
+        return found
+    if found is not FSDPEngineWithLMHead:
         raise UsageError(f"certify covers verl's FSDP engines, not {backend}. Use strategy=fsdp2.")
-    return InvariantEngine if model_type == "language_model" else found
+    return InvariantEngine
 
 
 def _follow(original: Any, rollout: Any, *args: Any, **kwargs: Any) -> None:

@@ -49,12 +49,12 @@ def set_environment(setup: Setup, on_cpu: bool, folder: Path) -> None:
     os.environ.update(ours | setup.side.environment | limits.fixed_environment(setup))
 
 
-def _other_models(model_type: str) -> list[str]:
+def _other_models(module: str) -> list[str]:
     """SGLang would import all of its hundreds of models at each start."""
     spec = find_spec("sglang")
     assert spec and spec.origin
     names = {file.stem for file in Path(spec.origin).parent.glob("srt/models/*.py")}
-    return sorted(names - {model_type}) if model_type in names else []
+    return sorted(names - {module}) if module in names else []
 
 
 def server_args(setup: Setup, device: str, folder: Path, **own: Any) -> Any:

@@ -189,7 +189,8 @@ def test_a_config_is_checked_for_what_run_refuses(capsys, override, problem):
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_nothing_in_a_shipped_config_is_refused(capsys, name):
-    assert keys(check(capsys, name)[1], "ignored", "unsupported") == []
+    elsewhere = [f"generation.python={sys.executable}"] * name.startswith("sglang")
+    assert keys(check(capsys, name, *elsewhere)[1], "ignored", "unsupported") == []
 
 
 def test_an_empty_file_does_not_pass(tmp_path, capsys):
