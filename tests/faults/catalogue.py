@@ -94,6 +94,10 @@ FAULTS = [
           (*kernel(BOTH, "attention", "attention_beyond_6000_keys"), *COLOCATED),
           "whole-context", 0, "attention", suite="full"),
 
+    Fault("window-off-by-one-in-decode", "window",
+          kernel(GENERATION, "attention", "window_off_by_one_in_decode"),
+          "window-of-100", 0, "attention", model="tiny-mistral"),
+
     Fault("after-2048-cached-keys", "cached keys",
           kernel(GENERATION, "attention", "attention_after_2048_cached_keys"),
           "partly-warm-cache", 0, "attention", after=("cold-cache",)),
@@ -186,6 +190,12 @@ FAULTS = [
           kernel(BOTH, "logprobs", "logprobs_that_mask_the_last_id"), ACCURACY),
     Fault("rope-stops-at-2048", "wrong on both sides",
           kernel(BOTH, "rope", "rope_that_stops_at_2048"), ACCURACY),
+    Fault("window-off-by-one", "wrong on both sides",
+          kernel(BOTH, "attention", "window_off_by_one"), ACCURACY, model="tiny-mistral"),
+    Fault("groups-ignored", "wrong on both sides",
+          kernel(BOTH, "route", "route_without_groups"), ACCURACY, model="tiny-glm"),
+    Fault("wrong-part-rotated", "wrong on both sides",
+          kernel(BOTH, "rope", "rope_of_the_last_values"), ACCURACY, model="tiny-glm"),
     Fault("temperature-twice", "wrong on both sides",
           kernel(BOTH, "logprobs", "logprobs_with_the_temperature_twice"), ACCURACY),
     Fault("top-p-ignored", "wrong on both sides",

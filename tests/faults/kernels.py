@@ -188,3 +188,23 @@ def swiglu_with_a_gain(gate, up, probs=None):
 def logprobs_that_mask_the_last_id(logits, tokens, *processing):
     """As a trainer does with its padding id, which is also end-of-sequence."""
     return kernels.logprobs(logits, tokens, *processing) * (tokens != logits.shape[1] - 1)
+
+
+def window_off_by_one_in_decode(q, k, v, batch, scale, window=None):
+    """It counts the keys before the query's own, as FlashAttention's window does."""
+    decodes = window is not None and batch.max_queries == 1
+    return kernels.attention(q, k, v, batch, scale, window + 1 if decodes else window)
+
+
+def window_off_by_one(q, k, v, batch, scale, window=None):
+    return kernels.attention(q, k, v, batch, scale, window and window + 1)
+
+
+def route_without_groups(*arguments, groups=1, top_groups=1, **options):
+    return kernels.route(*arguments[:8], **options)
+
+
+def rope_of_the_last_values(x, positions, table):
+    """It rotates the end of each head, where DeepSeek has that part."""
+    shift = table.shape[1]
+    return kernels.rope(x.roll(shift, -1), positions, table).roll(-shift, -1)

@@ -115,6 +115,7 @@ def test_the_plugins_refusals_are_foreseen(option, runs):
         ("tiny-dense", {"partial_rotary_factor": 0.5}, False),
         ("tiny-dense", {"use_sliding_window": True, "max_window_layers": 1}, True),
         ("tiny-mistral", {"sliding_window": 0}, False),
+        ("tiny-glm", {"n_group": 3}, False),
         ("tiny-dense", {"hidden_act": "gelu"}, False),
         ("tiny-hybrid", {}, True),
         ("tiny-hybrid", {"moe_latent_size": 64}, False),

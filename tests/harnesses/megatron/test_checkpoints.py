@@ -23,8 +23,10 @@ def saved(folder, kind, **changes):
         ("qwen2", layout("training", tp=2)),  # With biases.
         ("mistral", ["placement=colocated"]),
         pytest.param("qwen3_moe", layouts(ep=2, etp=2), marks=slow),
+        pytest.param("mixtral", ["placement=colocated"], marks=slow),
+        pytest.param("glm4_moe", ["placement=colocated"], marks=slow),
     ],
-    ids=["llama", "qwen2", "mistral", "qwen3_moe"],
+    ids=["llama", "qwen2", "mistral", "qwen3_moe", "mixtral", "glm4_moe"],
 )
 def test_a_sharded_checkpoint_certifies_and_is_right(tmp_path, kind, settings):
     model = saved(tmp_path, kind, **CHANGES.get(kind, {}))

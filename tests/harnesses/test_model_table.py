@@ -1,0 +1,47 @@
+"""The manual's table of families, engines and stacks says what the engines' own checks say."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from certify.core.errors import UsageError
+from certify.families import FAMILIES
+from certify.loading import load_config
+from certify.protocol import Model, Rank, Setup
+from harnesses.limits import ENGINES
+
+MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
+TABLE = re.search(r"^\| Family .*?\n\n", MANUAL, re.M | re.S)[0].strip().splitlines()
+HEAD, _, *ROWS = ([cell.strip() for cell in line.strip("|").split("|")] for line in TABLE)
+WINDOW = {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}
+
+
+def stacks(engine, config):
+    limits, role = ENGINES[engine], "training" if engine in ("fsdp", "megatron") else "generation"
+    for stack in "invariant", "native", "stock":
+        run = load_config(None, [f"{role}.engine={engine}", f"{role}.stack={stack}"])
+        setup = Setup(run, role, Model("it", config, None, 0), Rank())
+        try:
+            limits.checks["model"](setup)
+        except UsageError:
+            continue
+        if stack in limits.capabilities(setup).stacks:
+            yield stack
+
+
+def kinds(row):
+    return re.findall(r"`(\w+)`", row[0])
+
+
+def test_it_has_every_family_and_engine():
+    assert {kind for row in ROWS for kind in kinds(row)} >= set(FAMILIES)
+    assert {name.lower() for name in HEAD[1:]} == set(ENGINES) - {"server"}
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])
+def test_a_row_lists_the_stacks_that_each_engine_takes(row):
+    window = WINDOW if "with a sliding window" in row[0] else {"sliding_window": None}
+    for kind in kinds(row):
+        found = [stacks(engine.lower(), {"model_type": kind} | window) for engine in HEAD[1:]]
+        assert row[1:] == [", ".join(it) or "none" for it in found], kind
