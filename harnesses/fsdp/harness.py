@@ -12,9 +12,14 @@ from harnesses.limits import fsdp as limits
 from harnesses.models.weights import Weights
 from harnesses.transformers import adapters
 from harnesses.transformers.harness import TransformersHarness
-from harnesses.transformers.loading import empty_model, read_parameter
+from harnesses.transformers.loading import empty_model, load_model, read_parameter
 from harnesses.transformers.routing import watch_routers
-from harnesses.transformers.tensors import fill_shard, stored_tensors, trained_views
+from harnesses.transformers.tensors import (
+    fill_shard,
+    parameter_views,
+    stored_tensors,
+    trained_views,
+)
 
 
 class FsdpHarness(TransformersHarness):
@@ -26,13 +31,18 @@ class FsdpHarness(TransformersHarness):
         limits.check_model(self.setup)
 
     def load(self, beside: Any = None) -> None:
-        """No rank ever holds more than its shards and one whole parameter."""
+        """A rank holds its shards and one whole parameter. An unknown family loads on the host."""
         self.join_ranks()
         setup, self.dtype = self.setup, platform.DTYPES[self.setup.config.precision.dtype]
         self.meshes = sharding.Meshes(setup, self.device)
         self.context_group = self.meshes.cp
         options = limits.model_options(setup)
-        self.network = network = empty_model(setup.model, torch.float32, self.device, **options)
+        if known := self.spec.has_blocks:
+            network = empty_model(setup.model, torch.float32, self.device, **options)
+        else:
+            host = torch.device("cpu")
+            network = load_model(setup.model, torch.float32, host, self.progress, **options)
+        self.network = network
         if setup.side.options.get(limits.CHECKPOINTING):
             network.gradient_checkpointing_enable({"use_reentrant": False})
         if self.adapted:
@@ -41,7 +51,8 @@ class FsdpHarness(TransformersHarness):
             sharding.split_linears(network, self.spec, self.meshes.tp)
         self._install_kernels()
         sharding.shard(network, self.dtype, self.meshes.shard)
-        self._fill()
+        if known:
+            self._fill()
         self._views = self._find_views()
         self.settings = {
             "param_dtype": str(self.dtype).removeprefix("torch."),
@@ -63,7 +74,8 @@ class FsdpHarness(TransformersHarness):
         adapters.initialise(network, self.setup, self.device)
 
     def _find_views(self) -> dict[str, Any]:
-        return trained_views(self.network, self.dtype, self.device)
+        views = trained_views if self.spec.has_blocks else parameter_views
+        return views(self.network, self.dtype, self.device)
 
     def _step(self) -> None:
         if self._optimizer is None:

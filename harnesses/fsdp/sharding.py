@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from certify.core.spec import ModelSpec
 from certify.protocol import Setup
+from harnesses.models.classes import decoder_layers
 from harnesses.transformers.lora import own_modules
 
 COLUMNS = "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"
@@ -44,7 +45,7 @@ def split_linears(network: Any, spec: ModelSpec, mesh: DeviceMesh) -> None:
 
 def shard(network: Any, dtype: torch.dtype, mesh: DeviceMesh) -> None:
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
-    for part in *network.base_model.layers, network:
+    for part in *decoder_layers(network), network:
         fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 

@@ -53,6 +53,9 @@ def check_settings(setup: Setup) -> None:
 def check_model(setup: Setup) -> None:
     transformers.check_model(setup)
     spec, tp = setup.model.spec, setup.side.layout.tp
+    if tp == 1:
+        return
+    spec.require_blocks(f"training.layout.tp={tp}")
     mlps = spec.mlp, spec.moe and spec.moe.shared
     sizes = {spec.attention.kv_heads: "key heads"} | {it.width: "MLP channels" for it in mlps if it}
     for size, what in sizes.items():
