@@ -93,6 +93,7 @@ class Stored:
 
     fp8_block: tuple[int, int] | None = None  # The rows and columns that share a scale.
     multimodal: str | None = None  # The `model_type` of the whole, whose text model this is.
+    mxfp4: bool = False
 
 
 @dataclass(frozen=True)

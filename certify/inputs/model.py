@@ -127,7 +127,7 @@ def _read_model(folder: Path, choice: ModelChoice) -> Model:
             f"{folder} has no config.json. Set model.name to a Hugging Face checkpoint, "
             "as `save_pretrained` writes it."
         )
-    config, stored = unwrap(read_object(path), path)
+    config, stored = unwrap(read_object(path), path, choice.weights == "synthetic")
     if not isinstance(config.get("model_type"), str):
         raise UsageError(f"{path} has no model_type. Use a Hugging Face model's config.json.")
     seed, trusted = choice.seed if choice.weights == "synthetic" else None, choice.trust_remote_code

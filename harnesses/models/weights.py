@@ -13,10 +13,12 @@ from harnesses.models.synthetic import synthetic_tensor
 LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 TEXT_MODEL = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.+)")
 SCALES = "_scale_inv"  # After the name of a tensor in block FP8.
+BLOCKS = "_blocks"  # And of one in MXFP4, which has "_scales" beside it.
+FP4 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 class Weights:
-    """Of a multimodal checkpoint only the text model's, and block FP8 as its BF16 values."""
+    """Of a multimodal checkpoint only the text model's, and quantised ones as BF16 values."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -26,6 +28,10 @@ class Weights:
             for key in file.keys():  # noqa: SIM118
                 if name := _in_text_model(key) if model.stored.multimodal else key:
                     self._files[name] = partial(file.get_tensor, key)
+        for name in [it.removesuffix(BLOCKS) for it in self._files if it.endswith(BLOCKS)]:
+            if model.stored.mxfp4 and self.stores(f"{name}_scales"):
+                parts = (self._files.pop(name + end) for end in (BLOCKS, "_scales"))
+                self._files[name] = partial(_from_mxfp4, *parts)
 
     def tensors(self, layers: int) -> Iterator[tuple[str, torch.Tensor]]:
         """All that a checkpoint holds, less any layers past the first `layers`."""
@@ -76,6 +82,20 @@ class Weights:
             )
         spread = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
         return (tensor.float() * spread[..., :rows, :columns]).bfloat16()
+
+
+def _from_mxfp4(
+    blocks: Callable[[], torch.Tensor], scales: Callable[[], torch.Tensor]
+) -> torch.Tensor:
+    """Exactly. A byte holds two values, the low bits first, and 32 values share an exponent.
+
+    [experts, outputs, groups, 16] bytes become [experts, inputs, outputs], as in Transformers.
+    """
+    table, experts = torch.tensor(FP4), []
+    for packed, exponents in zip(blocks(), scales(), strict=True):
+        values = table[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()]
+        experts.append(values.ldexp(exponents[..., None].int() - 127).flatten(1).T.bfloat16())
+    return torch.stack(experts)
 
 
 def _in_text_model(name: str) -> str | None:

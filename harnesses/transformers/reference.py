@@ -88,6 +88,8 @@ class Reference:
             notes.append(f"the multimodal {stored.multimodal} runs as its text model alone")
         if stored.fp8_block:
             notes.append("the checkpoint's block FP8 weights load as BF16: no FP8 matmul ran")
+        if stored.mxfp4:
+            notes.append("the checkpoint's MXFP4 weights load as BF16: no FP4 matmul ran")
         if keys := dropouts(self.model):
             notes.append(f"dropout is off, and a job must switch it off too: {', '.join(keys)}")
         return notes

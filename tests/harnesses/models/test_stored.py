@@ -1,4 +1,4 @@
-"""Checkpoints that hold more than a BF16 text model: multimodal ones, and block FP8."""
+"""Checkpoints that hold more than a BF16 text model: multimodal ones, and quantised ones."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from certify.core.errors import UsageError
 from certify.core.schema import ModelChoice
@@ -64,6 +65,24 @@ def test_block_fp8_loads_as_its_bf16_values(tmp_path):
     loaded = load(fp8).state_dict()
     torch.testing.assert_close(loaded, load(plain).state_dict(), rtol=0, atol=0)
     assert not all(torch.equal(loaded[name], before[name]) for name in before)
+
+
+def test_mxfp4_experts_load_as_transformers_unpacks_them(tmp_path):
+    checkpoints.save("gpt_oss", tmp_path)
+    stored, expected = load_file(tmp_path / "model.safetensors"), {}
+    for name in [it for it in stored if it.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(115, 130, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        expected[name] = convert_moe_packed_tensors(blocks, scales).float().cpu()
+    save_file(stored, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = load(tmp_path).state_dict()
+    assert len(expected) == 4
+    torch.testing.assert_close({name: loaded[name] for name in expected}, expected, rtol=0, atol=0)
 
 
 def test_a_known_family_in_block_fp8_certifies_and_says_so(tmp_path):
