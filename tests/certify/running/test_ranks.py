@@ -18,6 +18,7 @@ from certify.protocol import (
 from certify.report.evidence import Evidence
 from certify.running.jobs import Exchange
 from certify.running.ranks import Ranks
+from certify.scenarios.scenario import Scenario
 
 JOB = Job([Request(0, (1,), 1, (2,))], Sampling(), Schedule(1))
 
@@ -36,7 +37,8 @@ def merged(*logprobs):
 
 
 def count(generated, scored):
-    pairs = Exchange(None, JOB, generated, JOB, scored, []).pairs(0, 0)
+    scenario = Scenario("only", JOB.requests, JOB.sampling, JOB.schedule, JOB.schedule)
+    pairs = Exchange(scenario, JOB, generated, JOB, scored, []).pairs(0, 0)
     return Comparison(Evidence.from_pairs(pairs)).tokens()
 
 
