@@ -63,8 +63,9 @@ def template_date(date: datetime) -> AbstractContextManager:
 def module_kind(module: torch.nn.Module) -> str | None:
     if is_one_of(module, torch.nn.Linear):
         return "Linear"
+    name = type(module).__name__.replace("NaiveMoe", "Experts")  # The first is the older name.
     for kind, attributes in MODULE_KINDS.items():
-        if type(module).__name__.lower().endswith(kind.lower()):
+        if name.lower().endswith(kind.lower()):
             _seams.require(module, *attributes)
             return kind
     return None
@@ -107,9 +108,9 @@ def _has_one_state(layer: Any) -> bool:
 
 
 def modernise(model: Any) -> None:
-    """Make an older release's hybrid pass on what a newer one does. No value changes."""
+    """Make an older release's model pass on what a newer one does. No value changes."""
     for block in model.modules():
-        if hasattr(type(block), "route_tokens_to_experts") and _only_scores(block.gate):
+        if _chooses_experts(block):
             block.gate.top_k, block.gate.forward = block.top_k, partial(_score_and_choose, block)
             block.route_tokens_to_experts = _ids_and_probs
         elif vars(block).get("block_type") == "mamba" and not hasattr(block, "passes_inputs"):
@@ -118,8 +119,13 @@ def modernise(model: Any) -> None:
             block.mixer.register_forward_pre_hook(_unpack_inputs, with_kwargs=True)
 
 
-def _only_scores(router: Any) -> bool:
-    return type(router).__name__.endswith("TopkRouter") and not hasattr(router, "top_k")
+def _chooses_experts(block: Any) -> bool:
+    """Whether it still does so itself, from the logits that are all that its router returns."""
+    return (
+        inspect.ismethod(getattr(block, "route_tokens_to_experts", None))
+        and type(block.gate).__name__.endswith("TopkRouter")
+        and inspect.getsource(type(block.gate).forward).rstrip().endswith("return router_logits")
+    )
 
 
 def _score_and_choose(block: Any, x: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -20,6 +20,12 @@ def test_a_step_certifies_and_is_right(tmp_path, model, layers):
     assert report.operator_accuracy
 
 
+@pytest.mark.parametrize("model", ["tiny-mistral", "tiny-mixtral", "tiny-glm"])
+def test_a_familys_own_modules_get_the_kernels(tmp_path, model):
+    with only("generation-vs-scoring"):
+        common.assert_certified(run_inline(tmp_path / "run", "model.layers=2", model=model))
+
+
 def test_a_hybrids_states_survive_every_schedule(tmp_path):
     with only("arrivals", "off-grid-chunks", "preemption", "packing", "left-padding"):
         report = run_inline(
