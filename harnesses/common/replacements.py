@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -37,7 +37,29 @@ def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
             ) from None
         if not callable(replacements[operator]):
             raise UsageError(f"{key}={target} is not a function.")
+        _check_keywords(f"{key}={target}", replacements[operator], _keywords(setup, operator))
     return stack.Kernels(replacements)
+
+
+def _keywords(setup: Setup, operator: str) -> list[str]:
+    """Those that an engine passes only for the models that need them."""
+    spec = setup.model.spec
+    if operator == "attention" and spec.windows:
+        return ["window"]
+    return list(spec.moe.grouping) if operator == "route" and spec.moe else []
+
+
+def _check_keywords(where: str, function: Callable[..., object], keywords: list[str]) -> None:
+    try:
+        if keywords:
+            inspect.signature(function).bind_partial(**dict.fromkeys(keywords))
+    except TypeError:
+        raise UsageError(
+            f"{where} does not take {' and '.join(keywords)}, which this model needs. "
+            "Give it the arguments that docs/kernels.md lists."
+        ) from None
+    except ValueError:  # A compiled function may have no signature.
+        pass
 
 
 def kernel_sources(replaced: Mapping[str, str]) -> dict[str, str]:
