@@ -200,7 +200,7 @@ class TorchHarness(Harness):
         with self.asleep():
             for name, kind in kinds.items():
                 wide = kind.dtype == torch.float32
-                values = synthetic_tensor(seed, name, kind.shape, self.device, wide)
+                values = synthetic_tensor(seed, name, kind.shape, self.device, wide, self.spec)
                 self.write_weight(name, values.to(kind.dtype))
                 self.progress(0)
         self.weights_changed()

@@ -22,6 +22,11 @@ FAMILIES = {
     "qwen3": "certify.families.qwen3:Qwen3",
     "qwen3_moe": "certify.families.qwen3_moe:Qwen3Moe",
     "glm4_moe": "certify.families.glm4_moe:Glm4Moe",
+    "qwen3_5_text": "certify.families.qwen3_5:Qwen35",
+    "qwen3_5_moe_text": "certify.families.qwen3_5:Qwen35Moe",
+    "deepseek_v3": "certify.families.deepseek_v3:DeepseekV3",
+    "gpt_oss": "certify.families.gpt_oss:GptOss",
+    "gemma3_text": "certify.families.gemma3:Gemma3",
     "granitemoe": "certify.families.granitemoe:GraniteMoe",
     "nemotron_h": "certify.families.nemotron_h:NemotronH",
 }

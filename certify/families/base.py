@@ -53,12 +53,21 @@ class Transformer(Family):
     partial_rotary_factor: float | None = None
 
     def attention(self, **variants: Any) -> Attention:
-        heads, rope = self.num_attention_heads, self._rope()
-        kind, theta = rope.pop("rope_type", rope.pop("type", "default")), rope.pop("rope_theta")
-        fraction = rope.pop("partial_rotary_factor", self.partial_rotary_factor) or 1.0
+        heads, rope = self.num_attention_heads, self.rope(self.rope_settings())
         size = self.head_dim or self.hidden_size // heads
-        kv_heads = self.num_key_value_heads or heads
-        return Attention(heads, kv_heads, size, Rope(kind, theta, rope, fraction), **variants)
+        return Attention(heads, self.num_key_value_heads or heads, size, rope, **variants)
+
+    def rope_settings(self) -> dict[str, Any]:
+        return {"rope_theta": self.rope_theta} | (self.rope_scaling or self.rope_parameters or {})
+
+    def rope(self, settings: dict[str, Any]) -> Rope:
+        rest = dict(settings)
+        kind, theta = rest.pop("rope_type", rest.pop("type", "default")), rest.pop("rope_theta")
+        fraction = rest.pop("partial_rotary_factor", self.partial_rotary_factor) or 1.0
+        return Rope(kind, theta, rest, fraction)
+
+    def mixer(self, layer: int) -> Block:
+        return replace(self.attention(), window=self.window(layer))
 
     def window(self, layer: int) -> int | None:
         return None
@@ -67,11 +76,8 @@ class Transformer(Family):
         return MLP(self.intermediate_size, "swiglu")
 
     def spec(self) -> ModelSpec:
-        attention, layers = self.attention(), range(self.num_hidden_layers)
         return ModelSpec(
-            tuple(
-                (replace(attention, window=self.window(n)), self.feed_forward(n)) for n in layers
-            ),
+            tuple((self.mixer(n), self.feed_forward(n)) for n in range(self.num_hidden_layers)),
             self.hidden_size,
             self.vocab_size,
             self.max_position_embeddings,
@@ -82,7 +88,7 @@ class Transformer(Family):
 
     def variants(self) -> dict[str, Any]:
         """What a spec cannot say, and whether this config asks for it."""
-        rotated = self._rope().get("partial_rotary_factor", self.partial_rotary_factor)
+        rotated = self.rope_settings().get("partial_rotary_factor", self.partial_rotary_factor)
         windows = map(self.window, range(self.num_hidden_layers))
         return {
             f"the activation {self.hidden_act!r}": self.hidden_act not in ("silu", "swish"),
@@ -91,8 +97,12 @@ class Transformer(Family):
             "a sliding_window below 1": any(it is not None and it < 1 for it in windows),
         }
 
-    def _rope(self) -> dict[str, Any]:
-        return {"rope_theta": self.rope_theta} | (self.rope_scaling or self.rope_parameters or {})
+
+def layer_type(types: list[str] | None, layer: int, usual: str, every: int) -> str:
+    """Where a config lists no types, one layer in `every` has full attention."""
+    if types is not None and layer < len(types):
+        return types[layer]
+    return usual if (layer + 1) % every else "full_attention"
 
 
 def present(variants: dict[str, Any]) -> tuple[str, ...]:

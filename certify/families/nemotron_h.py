@@ -25,6 +25,21 @@ HYBRID = {
     "tie_word_embeddings": False,
     "topk_group": 1,
 }
+TINY_HYBRID = {
+    **HYBRID,
+    **TINY,
+    "num_hidden_layers": 8,
+    "hybrid_override_pattern": "M*E-M*EM",  # Each half can be a pipeline stage.
+    "chunk_size": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 20,
+    "n_groups": 4,
+    "ssm_state_size": 24,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "moe_shared_expert_intermediate_size": 256,
+}
 
 
 def _key(default: Any, *spellings: str) -> Any:
@@ -75,21 +90,8 @@ class NemotronH(Family):
 
     like = {"nemotron": "nemotron-3-nano"}
     presets = {
-        "tiny-hybrid": {
-            **HYBRID,
-            **TINY,
-            "num_hidden_layers": 8,
-            "hybrid_override_pattern": "M*E-M*EM",  # Each half can be a pipeline stage.
-            "chunk_size": 64,
-            "mamba_num_heads": 8,
-            "mamba_head_dim": 20,
-            "n_groups": 4,
-            "ssm_state_size": 24,
-            "n_routed_experts": 16,
-            "num_experts_per_tok": 4,
-            "moe_intermediate_size": 128,
-            "moe_shared_expert_intermediate_size": 256,
-        },
+        "tiny-hybrid": TINY_HYBRID,
+        "tiny-latent-experts": TINY_HYBRID | {"moe_latent_size": 96},
         "nemotron-3-nano": {
             **HYBRID,
             "num_hidden_layers": 52,

@@ -1,5 +1,7 @@
 """What every engine refuses of a model."""
 
+from collections.abc import Collection
+
 from certify.core.spec import Attention, ModelSpec
 from certify.protocol import Model, UsageError
 
@@ -10,9 +12,10 @@ STATIC_ROPE = ("default", "linear", "llama3", "yarn")
 def check_layers(model: Model) -> None:
     """The engines count a sequence's tokens in an attention layer's cache."""
     spec = model.spec
-    if spec.single_blocks and not (spec.mamba and spec.blocks(Attention)):
+    if (spec.single_blocks or spec.delta) and not (spec.recurrent and spec.blocks(Attention)):
+        kind = "the delta rule" if spec.delta else "Mamba"
         raise UsageError(
-            f"{model.name} has the layers {layer_names(spec)}, but a hybrid needs both Mamba and "
+            f"{model.name} has the layers {layer_names(spec)}, but a hybrid needs both {kind} and "
             "attention. Raise model.layers."
         )
 
@@ -21,16 +24,15 @@ def layer_names(spec: ModelSpec, layers: slice = slice(None)) -> str:
     return ", ".join(type(block).__name__ for layer in spec.layers[layers] for block in layer)
 
 
-def gaps(spec: ModelSpec) -> list[str]:
-    """What the model needs that neither the invariant kernels nor our Megatron models have."""
-    return [*spec.undescribed, *["latent experts"] * bool(spec.moe and spec.moe.latent)]
+def gaps(spec: ModelSpec, covers: Collection[str] = ()) -> list[str]:
+    """What the model needs and an engine lacks, if it `covers` these of `ModelSpec.needs`."""
+    return [*spec.undescribed, *(need for need in spec.needs if need not in covers)]
 
 
-def check_invariant(spec: ModelSpec) -> None:
+def check_invariant(spec: ModelSpec, covers: Collection[str] = ()) -> None:
     spec.require_blocks("The invariant stack")
-    missing = gaps(spec)
-    if spec.rope and spec.rope.kind not in STATIC_ROPE:
-        missing.append(f"RoPE of type {spec.rope.kind!r}")
+    missing = gaps(spec, covers)
+    missing += [f"RoPE of type {it.kind!r}" for it in spec.ropes if it.kind not in STATIC_ROPE]
     if missing:
         raise UsageError(
             f"The model uses {' and '.join(missing)}, which the invariant stack does not cover. "
@@ -39,10 +41,11 @@ def check_invariant(spec: ModelSpec) -> None:
 
 
 def check_tensor_parallel(key: str, ranks: int, spec: ModelSpec) -> None:
-    """A rank takes whole groups of Mamba heads, and its share of the shared expert."""
+    """A rank takes whole groups of recurrent heads, and its share of the shared expert."""
     shared = spec.moe.shared if spec.moe else None
     sizes = {
         "groups of Mamba heads": spec.mamba.groups if spec.mamba else 0,
+        "key heads of the delta rule": spec.delta.key_heads if spec.delta else 0,
         "channels in the shared expert": shared.width if shared else 0,
     }
     for what, size in sizes.items():

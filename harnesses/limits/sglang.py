@@ -163,6 +163,8 @@ def check_spec(spec: ModelSpec, invariant: bool) -> None:
     spec.require_blocks("SGLang")
     if spec.mamba:
         raise UsageError("certify does not cover Mamba layers in SGLang. Use vLLM or Megatron.")
+    if spec.needs:
+        raise UsageError(f"certify does not cover {' and '.join(spec.needs)} in SGLang. Use vLLM.")
     if invariant:
         _check_invariant(spec)
     if spec.names.expert != PROJECTIONS or (spec.moe and spec.moe.shared):

@@ -26,19 +26,25 @@ def spec_of(architecture: Any) -> ModelSpec:
     return read_spec("The model", vars(architecture) | {"model_type": architecture.model_type})
 
 
-def rotary_table(architecture: Any, device: torch.device) -> torch.Tensor:
-    """The table for `kernels.rope`, over the model's whole context. Every engine uses this one."""
+def rotary_table(architecture: Any, device: torch.device, layer: int | None = None) -> torch.Tensor:
+    """The table for `kernels.rope`, over the model's whole context. Every engine uses this one.
+
+    Layers with equal `Rope`s have equal tables. The default is the first layer with attention.
+    """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     spec = spec_of(architecture)
-    rope, size = spec.rope, spec.attention.head_size
+    block = spec.attention if layer is None else spec.attention_in(layer)
+    assert block is not None
+    rope, size = block.rope, block.rotated
     assert rope is not None
-    size = int(size * rope.fraction)
     if rope.kind == "default":
         # In double precision, since PyTorch's float32 `pow` differs between processors.
         powers = [rope.theta ** (-index / size) for index in range(0, size, 2)]
         frequencies, scale = torch.tensor(powers, dtype=torch.float32, device="cpu"), 1.0
     else:
+        kind = "sliding_attention" if block.window else "full_attention"
+        own = {"layer_type": kind} if kind in architecture.rope_parameters else {}
         with torch.device("cpu"):
-            frequencies, scale = ROPE_INIT_FUNCTIONS[rope.kind](architecture)
+            frequencies, scale = ROPE_INIT_FUNCTIONS[rope.kind](architecture, **own)
     return rope_table(frequencies, spec.context, scale).to(device)

@@ -11,22 +11,32 @@ from collections.abc import Sequence
 
 import torch
 
+from certify.core.spec import ModelSpec
+
 CHUNK = 1 << 24
 LOGIT_SPREAD = 2.0
+EMBEDDINGS = "model.embed_tokens.weight", "backbone.embeddings.weight", "lm_head.weight"
+FINAL_NORMS = "model.norm.weight", "backbone.norm_f.weight"
 # By the end of the name. The heads of a Mamba layer remember from a few tokens to a few hundred,
 # and a router's bias overturns some of its choices but not most.
 HYBRID_MOMENTS = {"A_log": (0.0, 1.0), "dt_bias": (-2.5, 0.8), "e_score_correction_bias": (0, 0.02)}
 
 
 def synthetic_tensor(
-    seed: int, name: str, shape: Sequence[int], device: torch.device, wide: bool = False
+    seed: int,
+    name: str,
+    shape: Sequence[int],
+    device: torch.device,
+    wide: bool = False,
+    spec: ModelSpec | None = None,
 ) -> torch.Tensor:
     """Uniform values in BF16, like a checkpoint's: a float32 reference has the same weights.
 
     A router's bias, and whatever is `wide`, fills a float32 mantissa, so that narrowing it shows.
+    A model whose norms, embeddings or experts are unusual needs its `spec`.
     """
     dtype = torch.float32 if wide or name.endswith("e_score_correction_bias") else torch.bfloat16
-    mean, deviation = _moments(name, shape)
+    mean, deviation = _moments(name, shape) if spec is None else _moments_in(spec, name, shape)
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     keys = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
     # A 16-bit integer has a standard deviation of 2^16 / sqrt(12).
@@ -47,21 +57,36 @@ def synthetic_tensor(
     return values.view(*shape)
 
 
+def _moments_in(spec: ModelSpec, name: str, shape: Sequence[int]) -> tuple[float, float]:
+    """Those that make a tensor act as it does in a plain model."""
+    if spec.names.transposed_experts and len(shape) == 3:
+        shape = shape[0], shape[2], shape[1]
+    mean, deviation = _moments(name, shape)
+    if name in EMBEDDINGS:
+        deviation /= spec.embedding_scale
+    elif name in FINAL_NORMS:
+        deviation *= spec.embedding_scale
+    is_norm = name.endswith("norm.weight") and f".{spec.names.delta_rule}." not in name
+    return mean - (is_norm and spec.norm_offset), deviation
+
+
 def _moments(name: str, shape: Sequence[int]) -> tuple[float, float]:
     """The mean and standard deviation that keep tokens distinct and routing spread."""
     unit = shape[-1] ** -0.5
     if moments := HYBRID_MOMENTS.get(name.rpartition(".")[2]):
         return moments
-    if name in ("model.embed_tokens.weight", "backbone.embeddings.weight", "lm_head.weight"):
+    if name in EMBEDDINGS:
         return 0.0, 1.0
-    if name in ("model.norm.weight", "backbone.norm_f.weight"):
+    if name in FINAL_NORMS:
         # Random signs, or tied embeddings would predict each token's own input.
         return 0.0, LOGIT_SPREAD * unit
     if name.endswith("bias"):
         return 0.0, 0.1
+    if name.endswith(".sinks"):
+        return 1.5, 1.0  # Enough to take a share from dozens of keys.
     if len(shape) == 1:
         return 1.0, 0.1
-    if layer := re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.o_proj\.weight", name):
+    if layer := re.fullmatch(r"model\.layers\.(\d+)\.\w+_attn\.(o|out)_proj\.weight", name):
         # Random attention averages its context: undamped, deep layers see one token everywhere.
         return 0.0, 0.7 * unit / math.sqrt(int(layer[1]) + 1)
     if layer := re.fullmatch(r"backbone\.layers\.(\d+)\..*\.(o|out|down)_proj\.weight", name):

@@ -12,6 +12,7 @@ from harnesses.models.synthetic import synthetic_tensor
 
 LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 TEXT_MODEL = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.+)")
+EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 SCALES = "_scale_inv"  # After the name of a tensor in block FP8.
 BLOCKS = "_blocks"  # And of one in MXFP4, which has "_scales" beside it.
 FP4 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -50,19 +51,27 @@ class Weights:
         if name == "lm_head.weight" and spec.tied and not self.stores(name):
             name = "model.embed_tokens.weight"
         if self.model.synthetic_seed is not None:
-            return synthetic_tensor(self.model.synthetic_seed, name, shape, device)
+            return synthetic_tensor(self.model.synthetic_seed, name, shape, device, spec=spec)
         renamed = name.replace(f"{spec.names.root}.", "model.")
         if not self.stores(name) and self.stores(renamed):
             name = renamed  # It was saved under Transformers' names.
-        if not self.stores(name):
-            raise UsageError(f"{self.model.name} has no tensor {name}. Is it complete?")
-        tensor = self._read(name)
+        tensor = self._read(name) if self.stores(name) else self._of_a_stack(name)
         if tensor.shape != tuple(shape):
             raise UsageError(
                 f"{name} of {self.model.name} has the shape {list(tensor.shape)}, but "
                 f"config.json implies {list(shape)}. Use the config that belongs to the weights."
             )
         return tensor.to(device)
+
+    def _of_a_stack(self, name: str) -> torch.Tensor:
+        """One expert's weight, where a checkpoint keeps a layer's as Transformers' memory does."""
+        if match := EXPERT.fullmatch(name):
+            owner, expert, part = match.groups()
+            stack = f"{owner}.{'down_proj' if part == 'down' else 'gate_up_proj'}"
+            if self.stores(stack) and int(expert) < len(whole := self._read(stack)):
+                own = whole[int(expert)]
+                return own if part == "down" else own.chunk(2)[part == "up"]
+        raise UsageError(f"{self.model.name} has no tensor {name}. Is it complete?")
 
     def _read(self, name: str) -> torch.Tensor:
         tensor, block = self._files[name](), self.model.stored.fp8_block

@@ -19,7 +19,7 @@ def all_tensors(model: Model) -> dict[str, Tensor]:
         network = model_class(model)(architecture_of(model))
     stored, cpu = network.state_dict(), torch.device("cpu")
     values = {
-        name: synthetic_tensor(model.synthetic_seed, name, tensor.shape, cpu)
+        name: synthetic_tensor(model.synthetic_seed, name, tensor.shape, cpu, spec=model.spec)
         for name, tensor in (*network.named_parameters(), *network.named_buffers())
         if name in stored and tensor.is_floating_point() and tensor.dim()
     }

@@ -56,6 +56,8 @@ def model_points(spec: ModelSpec) -> list[Point]:
             add(norm, "rms_norm", name)
             for step in BLOCKS[type(block)].steps(block, norm):
                 add(*step)
+            if spec.post_norms:
+                add(f"post_{norm}", "rms_norm", points[-1].name)
             stream = f"{name} {points[-1].name}"
     layer = len(spec.layers)
     add("input", "residual", stream)

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from certify.core.schema import ModelChoice
 from certify.families import presets
+from certify.inputs.model import known_model
 from certify.protocol import Model
 from harnesses.limits.models import check_invariant
 
@@ -44,3 +46,18 @@ def test_the_published_hybrids_are_covered(folder, experts):
     spec = Model(folder, json.loads(path.read_text()), None, 0).spec
     check_invariant(spec)
     assert spec.experts == experts
+
+
+@pytest.mark.skipif("CERTIFY_TEST_INPUTS" not in os.environ, reason="needs CERTIFY_TEST_INPUTS")
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("qwen3.5-35b-a3b", "Qwen--Qwen3.5-35B-A3B"),
+        ("deepseek-v3", "deepseek-ai--DeepSeek-V3"),
+        ("gpt-oss-20b", "openai--gpt-oss-20b"),
+    ],
+)
+def test_full_presets_are_the_published_models(name, folder):
+    path = Path(os.environ["CERTIFY_TEST_INPUTS"], "models", folder)
+    published = known_model(ModelChoice(name=str(path))).spec
+    assert known_model(ModelChoice(name=name)).spec == published and not published.undescribed
