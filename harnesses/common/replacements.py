@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from certify.core.spec import Attention
 from certify.protocol import Setup, UsageError
 from harnesses import operators
 from harnesses.kernels import stack
@@ -43,10 +44,19 @@ def load_kernels(setup: Setup, device: torch.device) -> stack.Kernels:
 
 def _keywords(setup: Setup, operator: str) -> list[str]:
     """Those that an engine passes only for the models that need them."""
+    if not setup.model.config:  # A saved call is repeated with no model.
+        return []
     spec = setup.model.spec
-    if operator == "attention" and spec.windows:
-        return ["window"]
-    return list(spec.moe.grouping) if operator == "route" and spec.moe else []
+    moe, sinks = spec.moe, any(block.sinks for block in spec.blocks(Attention))
+    biased = moe and moe.bias
+    needs: dict[str, dict[str, object]] = {
+        "attention": {"window": spec.windows, "sinks": sinks},
+        "route": {**(moe.grouping if moe else {}), "bias": biased},
+        "grouped_linear": {"bias": biased},
+        "experts": {"b1": biased, "b2": biased, "limit": moe and moe.limit},
+        "gated_rms_norm": {"gate_after": spec.delta},
+    }
+    return [keyword for keyword, needed in needs.get(operator, {}).items() if needed]
 
 
 def _check_keywords(where: str, function: Callable[..., object], keywords: list[str]) -> None:
