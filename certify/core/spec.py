@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from certify.core.errors import UsageError
 
@@ -85,6 +85,7 @@ class DeltaRule:
     key_size: int
     value_size: int
     taps: int  # Of the convolution.
+    chunk: ClassVar[int] = 64  # Engines' kernels prefill this many tokens at a time.
 
     @property
     def projected(self) -> dict[str, int]:

@@ -52,6 +52,18 @@ def window_edges(planner: Planner) -> None:
             planner.add(name, requests, expectations=[expect.stepped(requests)])
 
 
+def chunk_edges(planner: Planner) -> None:
+    """End a prefill just before, on and just after a boundary of the delta rule's chunks.
+
+    Decode takes over the state there. `positions` decodes across the other boundaries.
+    """
+    chunk = planner.workload.chunk
+    if chunk and planner.fits("chunk-edges", 4 * chunk + 9):
+        ends = (chunk * count + off for count in (1, 2, 4) for off in (-1, 0, 1))
+        requests = [planner.request(end, 8) for end in ends]
+        planner.add("chunk-edges", requests, expectations=[expect.stepped(requests)])
+
+
 def whole_context(planner: Planner) -> None:
     """Decode across each further power of two, halfway between them, and to the last position."""
     new, context = NEW_TOKENS, planner.context

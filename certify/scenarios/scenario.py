@@ -54,5 +54,6 @@ class Workload:
     experts: int = 0  # In each MoE layer.
     activations: int = 1  # Of one token: the layers times the hidden size.
     windows: Sequence[int] = ()  # Of the layers with sliding-window attention.
+    chunk: int | None = None  # Of the delta rule's chunked form, if the model has that block.
     special: Sequence[int] = (0,)  # Token ids that may be treated otherwise, end-of-sequence first.
     own_prompts: bool = False  # The user's, which may be too few or too short to show anything.

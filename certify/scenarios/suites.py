@@ -40,6 +40,7 @@ def thorough(workload: Workload, full: bool) -> Plan:
     lengths.positions(planner)
     lengths.long_context(planner)
     lengths.window_edges(planner)
+    lengths.chunk_edges(planner)
     sweeps.large_row_counts(planner, per_doubling=12 if full else 6)
     if full:
         lengths.whole_context(planner)

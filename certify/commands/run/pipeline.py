@@ -112,7 +112,8 @@ class Pipeline:
         workload = tokenise(reference, config, prompts, sides.capabilities)
         spec = sides.model.spec
         activations = len(spec.layers) * spec.hidden_size
-        workload = replace(workload, activations=activations, windows=spec.windows)
+        chunk = spec.delta.chunk if spec.delta else None
+        workload = replace(workload, activations=activations, windows=spec.windows, chunk=chunk)
         if config.router_replay and not workload.experts:
             raise UsageError(
                 f"router_replay=true, but {config.model.name} has no experts. Unset it."

@@ -136,3 +136,10 @@ def test_a_large_model_needs_fewer_repeats():
         return max(request.new_tokens for request in scenario["small-row-counts"].requests)
 
     assert 32 < steps(48 * 2048) < 50 < 300 < steps(4 * 192)
+
+
+def test_prefills_end_around_the_delta_rules_chunks_and_decode_crosses_them_all():
+    whole = plan(workload=replace(WORKLOAD, chunk=64))
+    ends = {len(request.prompt) for request in named(whole)["chunk-edges"].requests}
+    assert ends >= {63, 64, 65, 127, 128, 129} and "chunk-edges" not in named(plan())
+    assert decoded_positions(whole) >= {*range(63, 2112, 64), *range(64, 2112, 64)}
