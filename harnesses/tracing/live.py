@@ -47,7 +47,7 @@ def hash_pass(
 
     def leave(layer: int, site: Site, module: Any, args: Any, result: Any) -> None:
         if not site.needs or hasattr(module, site.needs):
-            keep(layer, site.outputs, tensors(result))
+            keep(layer, site.outputs, site.results(result))
 
     with ExitStack() as hooks:
         for _, module, layer, site in modules_of(network, spec, sites):

@@ -1,11 +1,14 @@
 """The values between a decoder's operators, named alike for every engine and layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from certify.core.spec import ModelSpec
 from harnesses.blocks import BLOCKS
+from harnesses.tracing.hashes import tensors
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Site:
     needs: str | None = None  # A module without this attribute is an identity, and has no outputs.
     # Asked of its parent: whether its first two dimensions are the other way round in this pass.
     transposed: Callable[[Any], bool] | None = None
+    # From its one result, a view for each of `outputs`, with the tokens first.
+    views: Callable[[Tensor], Sequence[Tensor]] | None = None
+
+    def results(self, result: Any) -> list[Tensor]:
+        return list(self.views(result)) if self.views else tensors(result)
 
 
 def model_points(spec: ModelSpec) -> list[Point]:

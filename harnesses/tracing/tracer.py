@@ -45,16 +45,20 @@ class Frame:
 def modules_of(
     network: Any, spec: ModelSpec, sites: Any
 ) -> Iterator[tuple[str, Any, int, Site | None]]:
-    """Each module's path, itself, its layer, and what an engine's `sites` say of it."""
+    """Each module's path, itself, its layer, and what an engine's `sites` say of it.
+
+    They have `LAYER` and `HEAD`, and may have `variants(spec)`: where a model differs from `LAYER`.
+    """
     if not spec.has_blocks:
         yield from sites.modules(network)
         return
     modules = dict(network.named_modules())
+    in_layer = sites.LAYER | (sites.variants(spec) if hasattr(sites, "variants") else {})
     for path, module in modules.items():
         if match := IN_LAYER.fullmatch(path):
             # Under pipeline parallelism, Megatron's paths count from 0 on every stage.
             layer = getattr(modules[match[1]], "layer_number", int(match[2]) + 1) - 1
-            yield path, module, layer, sites.LAYER.get(WRAPPERS.sub("", match[3]))
+            yield path, module, layer, in_layer.get(WRAPPERS.sub("", match[3]))
         else:
             yield path, module, len(spec.layers), sites.HEAD.get(path.split(".")[-1])
 
@@ -151,7 +155,7 @@ class Tracer:
         if site.outputs == ("route",):
             self._record_routing(tensors(result), path)
             return
-        for name, value in zip(site.outputs, tensors(result), strict=False):
+        for name, value in zip(site.outputs, site.results(result), strict=False):
             for part, columns in fused.unfuse(self.spec, self.tp, name, value).items():
                 self.record(part, columns, path)
 
