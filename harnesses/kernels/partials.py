@@ -44,6 +44,13 @@ class Exchange:
         return elements.unflatten(-1, (ranks, elements.shape[-1] // ranks))
 
 
+def count_ranks(gather: Gather | None, device: torch.device) -> int:
+    """All of those ranks must ask together."""
+    if isinstance(gather, Exchange):
+        return gather.group.size()
+    return 1 if gather is None else len(gather(torch.zeros((1, 1, 1), device=device)))
+
+
 def reduce_partials(
     operator: str, partials: Tensor, bias: Tensor | None, dtype: torch.dtype, gather: Gather | None
 ) -> Tensor:

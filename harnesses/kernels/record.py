@@ -69,6 +69,12 @@ class Draws:
         cancelling[:, half : 2 * half], cancelling[:, 2 * half :] = -cancelling[:, order], 0
         return x, weight
 
+    def bias(self, *shape: int) -> Tensor:
+        """Its first half is zeros, since a bias hides the rounding errors that `operands` shows."""
+        bias = self.normal(*shape, scale=0.5)
+        bias[..., : shape[-1] // 2] = 0
+        return bias
+
     def sequences(self, rows: int) -> Tensor:
         """Offsets of a long sequence between short ones."""
         return torch.tensor([0, 37, rows - 1, rows], dtype=torch.int32, device=self.device)

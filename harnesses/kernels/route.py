@@ -20,16 +20,18 @@ def route(
     scale: float = 1.0,
     groups: int = 1,
     top_groups: int = 1,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Chooses experts for `x[rows, H]`: float32 probabilities and int32 ids, both [rows, top_k].
 
     Scores against `weight[E, H]` are accumulated in `dtype`, float32 or float64, in a fixed order.
-    The highest scores win, and a tie goes to the lower id. Probabilities are the softmax over all
-    experts, renormalised over the chosen ones if `normalize`. Slots are in ascending expert id.
-    `ids[rows, top_k]` forces the choice, which replays another run's routing.
+    `bias[E]` is added to them last, in `dtype`. The highest scores win, and a tie goes to the lower
+    id. Probabilities are the softmax over all experts, renormalised over the chosen ones if
+    `normalize`. Slots are in ascending expert id. `ids[rows, top_k]` forces the choice, which
+    replays another run's routing.
 
-    With `sigmoid_bias[E]`, the highest of sigmoid(score) + bias win instead. Probabilities are the
-    sigmoids without the bias, divided by their sum + 1e-20 if `normalize`, times `scale`.
+    With `sigmoid_bias[E]`, the highest of sigmoid(score) + that win instead. Probabilities are the
+    sigmoids without it, divided by their sum + 1e-20 if `normalize`, times `scale`.
     The experts may form equal `groups` of neighbouring ids. The choice is then among the
     `top_groups` whose two highest values have the highest sum, and a tie goes to the lower group.
     """
@@ -41,6 +43,7 @@ def route(
         raise ValueError(f"route: dtype is {dtype}. Use torch.float32 or torch.float64.")
     check("route: ids", ids, (x.shape[0], top_k), INDICES, beside=x)
     check("route: sigmoid_bias", sigmoid_bias, weight.shape[:1], beside=x)
+    check("route: bias", bias, weight.shape[:1], beside=x)
     if sigmoid_bias is None and scale != 1.0:
         raise ValueError(f"route: scale={scale} needs a sigmoid_bias, which may be zeros.")
     if (groups, top_groups) != (1, 1):
@@ -48,13 +51,13 @@ def route(
     if ids is not None:
         ids = ids.sort(-1).values.int().contiguous()
 
-    kernels, scores = backend(x), router_logits(x, weight, dtype)
+    kernels, scores = backend(x), router_logits(x, weight, dtype, bias)
     if sigmoid_bias is None:
         probs, chosen = kernels.top_experts(scores.detach(), top_k, normalize, ids)
         return differentiable(lambda *_: probs, _backward, scores, chosen, normalize), chosen
-    bias = unit_stride(sigmoid_bias.detach())
+    preference = unit_stride(sigmoid_bias.detach())
     choice = top_k, normalize, scale, ids, groups, top_groups
-    probs, chosen = kernels.top_sigmoids(scores.detach(), bias, *choice)
+    probs, chosen = kernels.top_sigmoids(scores.detach(), preference, *choice)
     arguments = scores, chosen, normalize, scale
     return differentiable(lambda *_: probs, _sigmoid_backward, *arguments), chosen
 
@@ -73,12 +76,14 @@ def _check_groups(experts: int, top_k: int, groups: int, kept: int, bias: Tensor
         )
 
 
-def router_logits(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def router_logits(
+    x: Tensor, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
     """The scores [rows, E] that `route` chooses by, for arguments that it has accepted."""
     if x.dtype != weight.dtype:  # Some models keep the router's weight in float32.
         x, weight = x.float(), weight.float()
-    operands = unit_stride(x), unit_stride(weight)
-    return differentiable(backend(x).matmul, linear_backward, *operands, None, dtype)
+    operands = unit_stride(x), unit_stride(weight), unit_stride(bias)
+    return differentiable(backend(x).matmul, linear_backward, *operands, dtype)
 
 
 @derivative_of
@@ -105,8 +110,9 @@ def _reference(
     scale: float = 1.0,
     groups: int = 1,
     top_groups: int = 1,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    scores = wide(x) @ wide(weight).T
+    scores = wide(x) @ wide(weight).T + (0 if bias is None else bias)
     shares = scores.softmax(-1) if sigmoid_bias is None else scores.sigmoid()
     ranks = shares if sigmoid_bias is None else shares + sigmoid_bias
     if groups > 1:
@@ -120,11 +126,19 @@ def _reference(
 
 
 def _sample(
-    draw: Draws, rows: int, width: int, count: int, choice: Arguments, scale: float | None
+    draw: Draws,
+    rows: int,
+    width: int,
+    count: int,
+    choice: Arguments,
+    scale: float | None,
+    biased: bool = False,
 ) -> Arguments:
     """`scale` is that of a sigmoid router."""
     weight = draw.normal(count, width, scale=width**-0.5)
     arguments = {"x": draw.normal(rows, width), "weight": weight} | choice
+    if biased:
+        arguments["bias"] = draw.normal(count, scale=0.5)
     if scale is None:
         return arguments
     return arguments | {"ids": None, "sigmoid_bias": draw.uniform(count) / 10, "scale": scale}

@@ -28,7 +28,7 @@ def _reference(x: Tensor, probs: Tensor | None = None) -> Tensor:
     return weighted(x.relu().square(), probs)
 
 
-def _sample(draw: Draws, rows: int, width: int, routed: bool) -> Arguments:
+def _sample(draw: Draws, rows: int, width: int, routed: bool = False) -> Arguments:
     return {"x": draw.normal(rows, width)} | ({"probs": draw.uniform(rows)} if routed else {})
 
 

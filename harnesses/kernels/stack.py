@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from harnesses.kernels.experts import experts_from
+from harnesses.kernels.experts import ACTIVATIONS, experts_from
 from harnesses.kernels.mxfp8_linear import with_mxfp8
 from harnesses.kernels.record import Operator
 from harnesses.operators import REGISTRY
@@ -67,7 +67,7 @@ class Kernels:
 
     def _experts(self, *args: Any, **kwargs: Any) -> Tensor:
         """Its parts go through the stack even if none is replaced, for a tracer to see them."""
-        parts = self.grouped_linear, self.swiglu, self.squared_relu
+        parts = self.grouped_linear, {name: getattr(self, name) for name in ACTIVATIONS}
         return experts_from(*parts, may_fuse(self, *RECORDS["experts"].parts), *args, **kwargs)
 
 

@@ -27,7 +27,7 @@ def _reference(gate: Tensor, up: Tensor, probs: Tensor | None = None) -> Tensor:
     return weighted(functional.silu(gate) * up, probs)
 
 
-def _sample(draw: Draws, rows: int, width: int, routed: bool) -> Arguments:
+def _sample(draw: Draws, rows: int, width: int, routed: bool = False) -> Arguments:
     gate, up = draw.normal(2, rows, width, scale=2)
     return {"gate": gate, "up": up} | ({"probs": draw.uniform(rows)} if routed else {})
 

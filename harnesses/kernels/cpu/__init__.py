@@ -10,6 +10,7 @@ from harnesses.kernels.batch import AttentionBatch, StateBatch
 from harnesses.kernels.cpu.library import call
 
 _BAD_SEQUENCE = "a sequence lies outside x, or its slot outside the state."
+_SWIGLU, _GEGLU, _CLAMPED_SWIGLU, _SIGMOID_GATE = range(4)  # As in activations.c.
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -21,12 +22,15 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtyp
     return out
 
 
-def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def grouped_matmul(
+    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None
+) -> Tensor:
     rows, (experts, columns, depth) = x.shape[0], weight.shape
     out = x.new_zeros((rows, columns))
     layout = (experts, rows, columns, depth, x.stride(0), *weight.stride()[:2])
     bad_index = f"grouped_linear: offsets must not decrease, and must lie in [0, {rows}]."
-    call("grouped_matmul", out, x, weight, offsets, *layout, x.dtype, bad_index=bad_index)
+    dtypes = x.dtype, x.dtype if bias is None else bias.dtype
+    call("grouped_matmul", out, x, weight, offsets, bias, *layout, *dtypes, bad_index=bad_index)
     return out
 
 
@@ -74,8 +78,25 @@ def attention(
 
 
 def swiglu(gate: Tensor, up: Tensor, probs: Tensor | None) -> Tensor:
+    return _gated(_SWIGLU, gate, up, probs)
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _gated(_GEGLU, gate, up, None)
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, probs: Tensor | None, limit: float) -> Tensor:
+    return _gated(_CLAMPED_SWIGLU, gate, up, probs, limit)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return _gated(_SIGMOID_GATE, gate.expand_as(x).contiguous(), x, None)
+
+
+def _gated(kind: int, gate: Tensor, up: Tensor, probs: Tensor | None, limit: float = 0.0) -> Tensor:
     out = gate.new_empty(gate.shape)
-    call("swiglu", out, gate, up, probs, *gate.shape, gate.stride(0), up.stride(0), gate.dtype)
+    layout = (*gate.shape, gate.stride(0), up.stride(0))
+    call("gated", out, gate, up, probs, *layout, kind, limit, gate.dtype)
     return out
 
 

@@ -189,9 +189,10 @@ int certify_matmul(void *out, const void *x, const void *weight, const void *bia
 }
 
 int certify_grouped_matmul(void *out, const void *x, const void *weight, const int32_t *offsets,
-                           int64_t experts, int64_t rows, int64_t columns, int64_t depth,
-                           int64_t x_stride, int64_t expert_stride, int64_t weight_stride,
-                           int64_t dtype, int64_t threads) {
+                           const void *bias, int64_t experts, int64_t rows, int64_t columns,
+                           int64_t depth, int64_t x_stride, int64_t expert_stride,
+                           int64_t weight_stride, int64_t dtype, int64_t bias_dtype,
+                           int64_t threads) {
     for (int64_t e = 0; e <= experts; e++)
         if (offsets[e] < (e ? offsets[e - 1] : 0) || offsets[e] > rows) return BAD_INDEX;
     int status = OK, shares = threads_for(rows * columns * depth / 4, threads);
@@ -202,12 +203,14 @@ int certify_grouped_matmul(void *out, const void *x, const void *weight, const i
                 .out = at(out, offsets[e] * columns, dtype),
                 .x = at(x, offsets[e] * x_stride, dtype),
                 .weight = at(weight, e * expert_stride, dtype),
+                .bias = bias ? at(bias, e * columns, bias_dtype) : NULL,
                 .rows = offsets[e + 1] - offsets[e],
                 .columns = columns,
                 .depth = depth,
                 .x_stride = x_stride,
                 .weight_stride = weight_stride,
                 .dtype = dtype,
+                .bias_dtype = bias_dtype,
                 .out_dtype = dtype,
             };
             status |= multiply(&p, share, shares);

@@ -16,7 +16,17 @@ Arguments are checked by the front end, `harnesses.kernels`. Last strides must b
 """
 # ruff: noqa: F401
 
-from harnesses.kernels.gpu.activations import activation_backward, squared_relu, swiglu
+from harnesses.kernels.gpu.activations import (
+    activation_backward,
+    clamped_swiglu,
+    clamped_swiglu_backward,
+    geglu,
+    geglu_backward,
+    sigmoid_gate,
+    sigmoid_gate_backward,
+    squared_relu,
+    swiglu,
+)
 from harnesses.kernels.gpu.attention import attention
 from harnesses.kernels.gpu.attention_backward import attention_backward
 from harnesses.kernels.gpu.causal_conv import causal_conv

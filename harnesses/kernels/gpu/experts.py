@@ -13,7 +13,7 @@ from harnesses.kernels.gpu.grouped_matmul import (
     worth_copying,
 )
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
-from harnesses.kernels.gpu.matmul import dot_in_order
+from harnesses.kernels.gpu.matmul import add_last, dot_in_order
 from harnesses.kernels.gpu.mxfp8 import round_to_mxfp8, rounded
 from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
 
@@ -61,6 +61,7 @@ def _first_product(
     weight: tl.tensor,
     scales: tl.tensor,
     weight_tiles: tl.tensor_descriptor,
+    bias: tl.tensor,
     probs: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
@@ -73,6 +74,9 @@ def _first_product(
     weight_stride: tl.tensor,
     TOP_K: tl.constexpr,
     PARTS: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -89,10 +93,14 @@ def _first_product(
     slot = tl.load(order + row, real, 0).to(tl.int64)
     start = tl.program_id(0) % across * WIDTH
     x += slot // TOP_K * x_stride
+    # A gate and its factor are neighbouring columns, which one thread holds.
+    place = tl.arange(0, BLOCK_N)
+    weight_row = tl.minimum(start + place // PARTS, inner - 1)
+    if INTERLEAVED:
+        weight_row = weight_row * PARTS + place % PARTS
+    else:
+        weight_row += place % PARTS * inner
     if weight_tiles is None:
-        # A gate and its factor are neighbouring columns, which one thread holds.
-        place = tl.arange(0, BLOCK_N)
-        weight_row = tl.minimum(start + place // PARTS, inner - 1) + place % PARTS * inner
         weight += expert.to(tl.int64) * expert_stride + weight_row.to(tl.int64) * weight_stride
         if scales is None:
             total = dot_in_order(x, real, weight, depth, BLOCK_K, WHOLE_BLOCKS)
@@ -105,15 +113,24 @@ def _first_product(
         tl.assume(depth > 0)
         for k in range(0, depth, BLOCK_K):
             a = tl.load(x[:, None] + k + tl.arange(0, BLOCK_K)[None, :], real[:, None], 0.0)
-            b = weight_tiles.load([expert * PARTS, start, k]).reshape(BLOCK_N, BLOCK_K)
+            if INTERLEAVED:
+                b = weight_tiles.load([expert, start * PARTS, k]).reshape(BLOCK_N, BLOCK_K)
+            else:
+                b = weight_tiles.load([expert * PARTS, start, k]).reshape(BLOCK_N, BLOCK_K)
             total = tl.dot(a, b.T, total)
-        total = tl.permute(tl.reshape(total, (BLOCK_M, PARTS, WIDTH)), (0, 2, 1))
+        if INTERLEAVED:
+            total = tl.reshape(total, (BLOCK_M, WIDTH, PARTS))
+        else:
+            total = tl.permute(tl.reshape(total, (BLOCK_M, PARTS, WIDTH)), (0, 2, 1))
+    if bias is not None:
+        term = tl.load(bias + expert * PARTS * inner + weight_row)
+        total = add_last(total, tl.reshape(term, (1, WIDTH, PARTS)))
     total = total.to(hidden.dtype.element_ty).to(tl.float32)
     if PARTS == 2:
         gate, up = tl.split(total)
-        value = activate(gate, up)
+        value = activate(gate, up, KIND, LIMIT)
     else:
-        value = activate(tl.reshape(total, (BLOCK_M, WIDTH)), None)
+        value = activate(tl.reshape(total, (BLOCK_M, WIDTH)), None, KIND, LIMIT)
     value *= tl.load(probs + slot, real, 0.0)[:, None]
     if scales is not None:
         value = rounded(value.to(tl.bfloat16))
@@ -129,9 +146,14 @@ def experts(
     w2: torch.Tensor,
     first_expert: int,
     scales: tuple[torch.Tensor, torch.Tensor] | None = None,
+    b1: torch.Tensor | None = None,
+    b2: torch.Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
 ) -> torch.Tensor:
     """[rows, k, H]. The first matmul gathers its rows and activates; the second scatters them.
 
+    With a `limit` the activation is `clamped_swiglu`, and otherwise `w1`'s shape says which it is.
     With `scales`, the weights are MXFP8 data, and each matmul's input is rounded to MXFP8.
     """
     s1, s2 = scales or (None, None)
@@ -144,18 +166,22 @@ def experts(
     launch(_sort_slots, count + 1, *arguments, num_warps=2 if block == 256 else 16)
 
     hidden, parts = x.new_empty((slots, inner)), w1.shape[1] // inner
+    kind = "clamped_swiglu" if limit else "swiglu" if parts == 2 else "squared_relu"
     tile, tiles = choose_tile(slots, count, w1.itemsize), None
     if scales is None and width % tile.depth == 0 and worth_copying(tile, x, w1):
-        shape = [parts, tile.columns // parts, tile.depth]
-        tiles = TensorDescriptor.from_tensor(w1.view(-1, inner, width), shape)
+        runs = 1 if interleaved else parts  # Of neighbouring rows of `w1`, in a tile.
+        shape = [runs, tile.columns // runs, tile.depth]
+        tiles = TensorDescriptor.from_tensor(w1.view(count * runs, -1, width), shape)
     launch(
         _first_product,
         min(slots, ceil_div(slots, tile.rows) + count) * ceil_div(inner, tile.columns // parts),
-        *(hidden, x, w1, s1, tiles, probs.contiguous(), order, offsets, slots, count, inner, width),
-        *(x.stride(0), w1.stride(0), w1.stride(1), ids.shape[1], parts),
+        *(hidden, x, w1, s1, tiles, None if b1 is None else b1.contiguous()),
+        *(probs.contiguous(), order, offsets, slots, count, inner, width),
+        *(x.stride(0), w1.stride(0), w1.stride(1), ids.shape[1], parts, kind, limit, interleaved),
         *(next_power_of_two(count + 1), tile.rows, tile.columns, tile.depth),
         width % tile.depth == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return grouped_matmul(hidden, w2, offsets, order, s2).view(*ids.shape, width)
+    shares = None if b2 is None else probs
+    return grouped_matmul(hidden, w2, offsets, b2, order, s2, shares).view(*ids.shape, width)

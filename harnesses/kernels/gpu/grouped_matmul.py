@@ -7,7 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harnesses.kernels.gpu.hopper import on_hopper
 from harnesses.kernels.gpu.launch import Tile, ceil_div, launch, next_power_of_two
-from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
+from harnesses.kernels.gpu.matmul import FLOAT32_TILES, add_last, dot_in_order
 from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
 from harnesses.kernels.gpu.persistent_matmul import copyable
 
@@ -69,7 +69,9 @@ def find_rows(
     return expert, row, row < end
 
 
-@triton.jit(do_not_specialize=["rows", "experts"], do_not_specialize_on_alignment=["offsets"])
+@triton.jit(
+    do_not_specialize=["rows", "experts"], do_not_specialize_on_alignment=["offsets", "probs"]
+)
 def _grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
@@ -79,6 +81,8 @@ def _grouped_matmul(
     weight_tiles: tl.tensor_descriptor,
     offsets: tl.tensor,
     places: tl.tensor,
+    bias: tl.tensor,
+    probs: tl.tensor,
     rows: tl.tensor,
     experts: tl.tensor,
     columns: tl.tensor,
@@ -122,6 +126,12 @@ def _grouped_matmul(
         for k in range(0, depth, BLOCK_K):
             a, b = x_tiles.load([first, k]), weight_tiles.load([expert * columns + start, k])
             total = tl.dot(a, b.T, total)
+    if bias is not None:
+        term = tl.load(bias + expert * columns + column, column < columns, 0.0)[None, :]
+        if probs is not None:
+            total = total.to(out.dtype.element_ty).to(tl.float32)
+            term = term.to(tl.float32) * tl.load(probs + place, real, 0.0)[:, None]
+        total = add_last(total, term)
     tl.store(target, total, inside)
 
 
@@ -129,18 +139,21 @@ def grouped_matmul(
     x: torch.Tensor,
     weight: torch.Tensor,
     offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
     places: torch.Tensor | None = None,
     scales: torch.Tensor | None = None,
+    probs: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rows `offsets[e]:offsets[e + 1]` by `weight[e]`, each with the bits that `matmul` gives it.
 
     `offsets` starts at 0. Rows from its last entry on are zeros. The grid is an upper bound and
     each program finds its own expert, so the host never needs the counts. `places`, a permutation,
     says where each row's result goes. With `scales`, the weight is MXFP8 data: see `reads_mxfp8`.
+    With `probs`, one for each place, `probs * bias` is added to the rounded result.
     """
     rows, (experts, columns, depth) = x.shape[0], weight.shape
-    if not depth:
-        return x.new_zeros((rows, columns))
+    if not depth:  # The kernel counts on at least one product.
+        x, weight, depth = x.new_zeros((rows, 1)), weight.new_zeros((experts, columns, 1)), 1
     out = x.new_empty((rows, columns))
     tile = choose_tile(rows, experts, weight.itemsize)
     row_tiles = min(rows, ceil_div(rows, tile.rows) + experts)
@@ -152,7 +165,9 @@ def grouped_matmul(
         _grouped_matmul,
         row_tiles * ceil_div(columns, tile.columns),
         out,
-        *(x, weight, scales, *tiles, offsets.contiguous(), places, rows, experts, columns, depth),
+        *(x, weight, scales, *tiles, offsets.contiguous(), places),
+        *(None if it is None else it.contiguous() for it in (bias, probs)),
+        *(rows, experts, columns, depth),
         *(x.stride(0), weight.stride(0), weight.stride(1), next_power_of_two(experts + 1)),
         *(tile.rows, tile.columns, tile.depth, depth % tile.depth == 0),
         num_warps=tile.warps,

@@ -72,6 +72,12 @@ def dot_in_order(
     return total
 
 
+@triton.jit
+def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """`total + bias`. Triton would fold a plain sum into the start of a lone dot's accumulator."""
+    return tl.fma(total, tl.full((), 1.0, total.dtype), bias.to(total.dtype))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     out: tl.tensor,
@@ -98,9 +104,7 @@ def _matmul(
     weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64) * weight_stride
     total = dot_in_order(x + row * x_stride, row < rows, weight_rows, depth, BLOCK_K, WHOLE_BLOCKS)
     if bias is not None:
-        # Triton would fold a plain sum into the start of a lone dot's accumulator.
-        offset = tl.load(bias + column, column < columns, 0.0).to(total.dtype)
-        total = tl.fma(total, tl.full((), 1.0, total.dtype), offset[None, :])
+        total = add_last(total, tl.load(bias + column, column < columns, 0.0)[None, :])
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     tl.store(out + row[:, None] * columns + column[None, :], total, inside)
 

@@ -36,6 +36,7 @@ def digests():
         w1, w2 = (noise(21, 38, 603) / 16).to(dtype), noise(21, 603, 19).to(dtype)
         sequences, few = kernels.StateBatch(batch.query_offsets), up[0, :4]
         scan = q, x[:, :4], q[:, :2, :21], q[:, 2:, 21:42], few, up[1, :4], few - 2
+        biases = {"b1": up[:21, :38], "b2": up[:21], "limit": 1.5}
         for name, result in {
             "linear": kernels.linear(x, up, x[:, 0]),
             "rms_norm": kernels.rms_norm(x, up[0], 1e-5),
@@ -43,6 +44,11 @@ def digests():
             "attention": kernels.attention(q, q[:, :2], q[:, 2:], batch, 0.05),
             "swiglu": kernels.swiglu(x, up, probs[:, 0]),
             "squared_relu": kernels.squared_relu(x, probs[:, 0]),
+            "geglu": kernels.geglu(3 * x, up),
+            "clamped_swiglu": kernels.clamped_swiglu(x, up, probs[:, 0], 1.3),
+            "sigmoid_gate": kernels.sigmoid_gate(x, 3 * up),
+            "biased_route": kernels.route(x, weight, 3, bias=up[0, :21])[0],
+            "biased_experts": kernels.experts(x, ids, probs, w1, w2, "clamped_swiglu", **biases),
             "route": probs,
             "route64": kernels.route(x, weight, 3, False, torch.float64)[0],
             "experts": kernels.combine(kernels.experts(x, ids, probs, w1, w2)),
@@ -69,6 +75,11 @@ RECORDED = {
     "attention": "8b1db9cece26",
     "swiglu": "f63a7c72f45c",
     "squared_relu": "8aacb0dcaf7d",
+    "geglu": "a31f263d37fd",
+    "clamped_swiglu": "04dcdcfcc58b",
+    "sigmoid_gate": "795c44378f45",
+    "biased_route": "f46fda4ebc8a",
+    "biased_experts": "76eee3ed46c4",
     "route": "0660aa6ef9ec",
     "route64": "e5b2a380585d",
     "experts": "be6e87293b0d",
