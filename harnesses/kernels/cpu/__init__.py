@@ -56,9 +56,15 @@ def rope_table(frequencies: Tensor, length: int, scale: float) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: AttentionBatch,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    out = q.new_zeros(q.shape)
+    out = q.new_zeros((*q.shape[:2], v.shape[-1]))
     tokens, heads, width = q.shape
     table = batch.block_table
     paging = (0, 0, 0) if table is None else (table.stride(0), table.shape[1], k.shape[1])
@@ -68,9 +74,10 @@ def attention(
         *(q, q.stride(0), q.stride(1)),
         *(k, k.stride(0), k.stride(-3), k.stride(-2)),
         *(v, v.stride(0), v.stride(-3), v.stride(-2)),
+        None if sinks is None else sinks.float(),
         *(batch.query_offsets, batch.key_lengths, batch.key_offsets, table, *paging),
         *(k.shape[0], batch.key_lengths.shape[0], int(batch.max_queries)),
-        *(tokens, heads, k.shape[-2], width, float(scale), int(window or 0), q.dtype),
+        *(tokens, heads, k.shape[-2], width, v.shape[-1], float(scale), int(window or 0), q.dtype),
         bad_index="attention: a sequence lies outside q, k or its block table, "
         "or has more queries than max_queries.",
     )
