@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from certify.core.spec import MLP
 from harnesses.blocks.base import Case, Shapes, Step, elementwise
 
-PROJECTIONS = {"swiglu": ("gate", "up"), "squared_relu": ("up",)}
+PROJECTIONS = {
+    **dict.fromkeys(("swiglu", "geglu", "clamped_swiglu"), ("gate", "up")),
+    "squared_relu": ("up",),
+}
 
 
 def steps(block: MLP, norm: str) -> Iterator[Step]:
@@ -18,5 +21,5 @@ def steps(block: MLP, norm: str) -> Iterator[Step]:
 def cases(block: MLP, shapes: Shapes) -> Iterator[Case]:
     inner = block.width // shapes.tp
     yield from shapes.columns(*(inner for _ in PROJECTIONS[block.activation]))
-    yield elementwise(block.activation, inner, False)
+    yield elementwise(block.activation, inner)
     yield shapes.row_parallel(inner)

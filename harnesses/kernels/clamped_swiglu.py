@@ -35,9 +35,11 @@ def _reference(gate: Tensor, up: Tensor, probs: Tensor | None = None, limit: flo
     return weighted(gate * (1.702 * gate).sigmoid() * (up + 1), probs)
 
 
-def _sample(draw: Draws, rows: int, width: int, limit: float) -> Arguments:
+def _sample(
+    draw: Draws, rows: int, width: int, routed: bool = False, limit: float = 7.0
+) -> Arguments:
     gate, up = draw.normal(2, rows, width, scale=limit / 2)
-    return {"gate": gate, "up": up, "probs": draw.uniform(rows), "limit": limit}
+    return {"gate": gate, "up": up, "probs": draw.uniform(rows) if routed else None, "limit": limit}
 
 
 OPERATOR = Operator(clamped_swiglu, ("gate", "up", "probs"), _reference, _sample, widened=True)
