@@ -7,7 +7,7 @@ parts run one by one. Either way, each operator's call is counted.
 import torch
 from torch import Tensor
 
-from harnesses.kernels.attention import check_attention, windowed
+from harnesses.kernels.attention import check_attention, options
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.rope import check_rope
@@ -31,8 +31,12 @@ def add_rms_norm(
 def rms_norm_rope(
     kernels: Kernels, x: Tensor, weight: Tensor, eps: float, positions: Tensor, table: Tensor
 ) -> Tensor:
-    """`rms_norm` of each head of `x[rows, heads, D]`, then `rope`. Fused if D is a power of two."""
-    if not (_fuses(kernels, x, "rms_norm", "rope") and x.shape[-1].bit_count() == 1):
+    """`rms_norm` of each head of `x[rows, heads, D]`, then `rope`.
+
+    Fused if D is a power of two, and the table rotates all of it.
+    """
+    suits = x.shape[-1].bit_count() == 1 and table.shape[-1] == x.shape[-1]
+    if not (suits and _fuses(kernels, x, "rms_norm", "rope")):
         normalised = kernels.rms_norm(x.flatten(0, 1), weight, eps)
         return kernels.rope(normalised.view(x.shape), positions, table)
     check_rope(x, positions, table)
@@ -50,14 +54,16 @@ def attention_into(
     batch: AttentionBatch,
     scale: float,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`attention`, then a copy into the engine's own buffer."""
-    check("attention: out", out, q.shape, (q.dtype,), beside=q)
+    check("attention: out", out, (*q.shape[:2], v.shape[-1]), (q.dtype,), beside=q)
     if not (_fuses(kernels, q, "attention") and out.is_contiguous()):
-        return out.copy_(kernels.attention(q, k, v, batch, scale, **windowed(window)))
-    check_attention(q, k, v, batch, window)
+        return out.copy_(kernels.attention(q, k, v, batch, scale, **options(window, sinks)))
+    check_attention(q, k, v, batch, window, sinks)
     kernels.calls["attention"] += 1
-    return backend(q).attention(*map(unit_stride, (q, k, v)), batch, scale, out, window)
+    operands = map(unit_stride, (q, k, v))
+    return backend(q).attention(*operands, batch, scale, out, window, unit_stride(sinks))
 
 
 def _fuses(kernels: Kernels, x: Tensor, *operators: str) -> bool:

@@ -1,6 +1,7 @@
 """Causal grouped-query attention: one kernel for decode and prefill, paged or packed.
 
-On Hopper, `attention_prefill` takes over the usual prefills without a window, with the same bits.
+On Hopper, `attention_prefill` takes over the usual prefills, with the same bits. Those have no
+window and no sinks, and values as wide as the keys.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.gpu import attention_pieces as pieces
 from harnesses.kernels.gpu import attention_prefill as prefill
 from harnesses.kernels.gpu import online_softmax as softmax
 from harnesses.kernels.gpu.exp import LOG2_E
@@ -29,6 +31,7 @@ class Tile(NamedTuple):
 DECODE_TILE = Tile(16, 4, 3)
 PREFILL_TILE = Tile(64, 4, 3)
 WIDE_TILE = Tile(16, 4, 2)
+LATENT_TILE = Tile(16, 8, 2)
 RESIDENT = 2 * MULTIPROCESSORS  # programs that run at once
 
 
@@ -38,9 +41,17 @@ def is_wide(q: torch.Tensor) -> bool:
 
 
 def choose_tile(q: torch.Tensor, most_rows: int) -> Tile:
+    if q.shape[2] > 256:
+        return LATENT_TILE
     if is_wide(q):
         return WIDE_TILE
     return PREFILL_TILE if most_rows > DECODE_TILE.rows else DECODE_TILE
+
+
+def _is_first_piece(v: torch.Tensor, k: torch.Tensor) -> bool:
+    """Then one load serves for both, as in latent attention."""
+    same = v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    return same and v.shape[-1] == pieces.first_size(k.shape[-1]) < k.shape[-1]
 
 
 @triton.jit
@@ -76,6 +87,7 @@ def _attention(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    sinks: tl.tensor,
     query_offsets: tl.tensor,
     key_lengths: tl.tensor,
     key_index: tl.tensor,
@@ -94,6 +106,7 @@ def _attention(
     V_STRIDES: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
+    V_WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -103,7 +116,7 @@ def _attention(
     """A sequence has `each` tiles, or with 0 as many as it needs.
 
     With `parts` they all have its first rows, and share out its spans. A `WINDOW` of 0 is
-    none.
+    none. `BLOCK_D` is `V_WIDTH`, padded. Without `v`, the values are the first piece of the keys.
     """
     # Backwards, so that a sequence's longest tiles start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -118,7 +131,7 @@ def _attention(
     if parts is None:
         before, after = tl.load(query_offsets), tl.load(query_offsets + sequences)
         _zero_padding(
-            out, before, after, tokens, tile, kv_head, kv_heads, column, GROUP, WIDTH, BLOCK_M
+            out, before, after, tokens, tile, kv_head, kv_heads, column, GROUP, V_WIDTH, BLOCK_M
         )
 
     first_row = place * BLOCK_M if parts is None else 0
@@ -143,16 +156,18 @@ def _attention(
     token, head = (first_query + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
     vector, real = token * kv_heads * GROUP + head, position < length
     source = q + token * q_stride + head * q_head_stride
-    queries = tl.load(source + column, real & (column < WIDTH), 0.0)
+    queries = pieces.load(source, real, WIDTH)
 
     k += kv_head * k_head_stride
-    v += kv_head * v_head_stride
+    if v is not None:
+        v += kv_head * v_head_stride
     key_index += sequence.to(tl.int64) * table_stride
     if not PAGE:
         first_key = tl.load(key_index).to(tl.int64)
         k += first_key * K_STRIDES[1]
-        v += first_key * V_STRIDES[1]
-    sink = None if parts is None else (parts + vector * spans * (BLOCK_D + SPARE), real)
+        if v is not None:
+            v += first_key * V_STRIDES[1]
+    store = None if parts is None else (parts + vector * spans * (BLOCK_D + SPARE), real)
     whole = softmax.fold_keys(
         queries,
         position,
@@ -164,17 +179,18 @@ def _attention(
         end,
         oldest,
         scale * LOG2_E,
-        sink,
+        store,
         K_STRIDES,
         V_STRIDES,
         WIDTH,
+        V_WIDTH,
         PAGE,
         BLOCK_N,
         WINDOW,
     )
     if parts is None:
-        result = tl.where(position >= 0, softmax.quotient(whole), 0.0)
-        tl.store(out + vector * WIDTH + column, result, real & (column < WIDTH))
+        result = tl.where(position >= 0, softmax.quotient(whole, sinks, head), 0.0)
+        tl.store(out + vector * V_WIDTH + column, result, real & (column < V_WIDTH))
 
 
 @triton.jit(
@@ -184,6 +200,7 @@ def _attention(
 def _merge_spans(
     out: tl.tensor,
     parts: tl.tensor,
+    sinks: tl.tensor,
     query_offsets: tl.tensor,
     key_lengths: tl.tensor,
     sequences: tl.tensor,
@@ -211,7 +228,7 @@ def _merge_spans(
             part = softmax.load_part(parts, start + step, (start + step) * SPAN < keys, BLOCK_D)
             whole = softmax.merge(whole, part)
     column = tl.arange(0, BLOCK_D)[None, :]
-    result = tl.where(keys > 0, softmax.quotient(whole), 0.0)
+    result = tl.where(keys > 0, softmax.quotient(whole, sinks, vector % heads), 0.0)
     tl.store(out + vector * WIDTH + column, result, column < WIDTH)
 
 
@@ -223,6 +240,7 @@ def attention(
     scale: float,
     out: torch.Tensor | None = None,
     window: int | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention whose result for a query and head depends on them and on their keys alone.
 
@@ -232,14 +250,15 @@ def attention(
     Splits are merged from first to last, whether one program reduced them or many. The quotient is
     rounded once. Rows of no sequence are zeros. An `out` must be contiguous.
 
-    A `window` moves no block and no split. Those that it hides whole leave a sum as it is.
+    A `window` moves no block and no split. Those that it hides whole leave a sum as it is. A sink's
+    weight is added to the merged total.
 
     Memory past a sequence's keys, or before its first query's window, is never read. A value
     between them that is not finite can reach the other queries of its own tile, as 0 × inf.
     """
     tokens, heads, width = q.shape
-    sequences, kv_heads = batch.key_lengths.shape[0], k.shape[-2]
-    out, parts = q.new_empty(q.shape) if out is None else out, None
+    sequences, v_width = batch.key_lengths.shape[0], v.shape[-1]
+    out, parts = q.new_empty((tokens, heads, v_width)) if out is None else out, None
     if not sequences or not batch.max_queries:
         return out.zero_()
     if batch.block_table is not None:
@@ -249,11 +268,15 @@ def attention(
         assert batch.key_offsets is not None
         key_index, page, most_keys = batch.key_offsets, 0, len(k)
         strides = [(it.stride(0),) * 2 for it in (k, v)]
-    if window is None and prefill.suits(q, k, v, batch):
+    if window is None and sinks is None and v_width == width and prefill.suits(q, k, v, batch):
         prefill.attention_prefill(out, q, k, v, batch, scale, key_index, page, strides)
         return out
 
-    group, columns = heads // kv_heads, max(16, next_power_of_two(width))
+    if k.shape[-2] == 1 and is_wide(q) and heads % DECODE_TILE.rows == 0:
+        # As several key heads in one place, each of whose tiles can then spread its KV splits.
+        k, v = (it.expand(*it.shape[:-2], heads // DECODE_TILE.rows, -1) for it in (k, v))
+    kv_heads, columns = k.shape[-2], max(16, next_power_of_two(v_width))
+    group, values = heads // kv_heads, None if _is_first_piece(v, k) else v
     tile = choose_tile(q, batch.max_queries * group)
     each = ceil_div(batch.max_queries * group, tile.rows)
     ragged = ragged_tiles(tokens * group, sequences, tile.rows)
@@ -268,13 +291,14 @@ def attention(
     launch(
         _attention,
         (each * sequences or ragged) * kv_heads,
-        *(out, parts, q, k, v, *layout, key_index, tokens, sequences, each, spans, kv_heads),
-        *(key_index.stride(0), float(scale), q.stride(0), q.stride(1), k.stride(-2), v.stride(-2)),
-        *(*strides, group, width, page, tile.rows, KEY_BLOCK[q.itemsize], columns, window or 0),
+        *(out, parts, q, k, values, sinks, *layout, key_index, tokens, sequences, each, spans),
+        *(kv_heads, key_index.stride(0), float(scale), q.stride(0), q.stride(1)),
+        *(k.stride(-2), v.stride(-2), *strides, group, width, v_width, page),
+        *(tile.rows, KEY_BLOCK[q.itemsize], columns, window or 0),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if parts is not None:
-        arguments = out, parts, *layout, sequences, spans, heads, width, columns, window or 0
-        launch(_merge_spans, tokens * heads, *arguments, num_warps=1)
+        arguments = out, parts, sinks, *layout, sequences, spans, heads, v_width, columns
+        launch(_merge_spans, tokens * heads, *arguments, window or 0, num_warps=1)
     return out

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
+from harnesses.kernels.gpu import attention_pieces as pieces
 from harnesses.kernels.gpu.attention import is_wide
 from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.launch import ceil_div, launch
@@ -19,15 +20,57 @@ from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 QUERY_TILE = 128, 64, 8, 3
 KEY_TILE = 64, 128, 8, 3
 WIDE_TILE = 16, 16, 4, 2
+LATENT_TILE = 16, 16, 8, 2
 
 _LAYOUT = ["query_offsets", "key_lengths", "key_offsets"]
 
 
 @triton.jit
-def _places(vectors: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """The offsets of these vectors' elements, and which exist."""
-    column = tl.arange(0, max(16, triton.next_power_of_2(WIDTH)))[None, :]
-    return vectors.to(tl.int64)[:, None] * WIDTH + column, real[:, None] & (column < WIDTH)
+def _load(x: tl.tensor, vectors: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    return pieces.load(x + vectors.to(tl.int64)[:, None] * WIDTH, real[:, None], WIDTH)
+
+
+@triton.jit
+def _zeros(like: tl.tuple) -> tl.tuple:
+    totals: tl.tuple = ()
+    for i in tl.static_range(len(like)):
+        totals += (tl.zeros(like[i].shape, tl.float32),)
+    return totals
+
+
+@triton.jit
+def _scaled(totals: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    scaled: tl.tuple = ()
+    for i in tl.static_range(len(totals)):
+        scaled += (totals[i] * factor,)
+    return scaled
+
+
+@triton.jit
+def _accumulate(totals: tl.tuple, weights: tl.tensor, rows: tl.tuple) -> tl.tuple:
+    sums: tl.tuple = ()
+    weights = weights.to(rows[0].dtype)
+    for i in tl.static_range(len(rows)):
+        sums += (tl.dot(weights, rows[i], totals[i], input_precision="ieee"),)
+    return sums
+
+
+@triton.jit
+def _write(
+    x: tl.tensor,
+    vectors: tl.tensor,
+    real: tl.tensor,
+    totals: tl.tuple,
+    WIDTH: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    rows, column = x + vectors.to(tl.int64)[:, None] * WIDTH, pieces.columns(WIDTH)
+    for i in tl.static_range(len(totals)):
+        inside = real[:, None] & (column[i] < WIDTH)
+        if ADD:
+            tl.atomic_add(rows + column[i], totals[i], inside, "relaxed")
+        else:
+            tl.store(rows + column[i], totals[i], inside)
 
 
 @triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=_LAYOUT)
@@ -36,6 +79,7 @@ def _query_gradients(
     log_totals: tl.tensor,
     means: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     grad: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
@@ -48,6 +92,7 @@ def _query_gradients(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
+    V_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -65,32 +110,35 @@ def _query_gradients(
     position = length - count + row // GROUP
     real = (position >= 0) & (position < length)
     vector = ((first_query + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    at, inside = _places(vector, real, WIDTH)
-    queries, given = tl.load(q + at, inside, 0.0), tl.load(grad + at, inside, 0.0)
-    mean = tl.sum(given.to(tl.float32) * tl.load(out + at, inside, 0.0).to(tl.float32), 1)
+    queries, given = _load(q, vector, real, WIDTH), _load(grad, vector, real, V_WIDTH)
+    result, mean = _load(out, vector, real, V_WIDTH), tl.zeros((BLOCK_M,), tl.float32)
+    for i in tl.static_range(len(given)):
+        mean += tl.sum(given[i].to(tl.float32) * result[i].to(tl.float32), 1)
 
     peak, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    found = tl.zeros(queries.shape, tl.float32)
+    found = _zeros(queries)
     end = tl.minimum(length - count + (place * BLOCK_M + BLOCK_M - 1) // GROUP + 1, length)
     begin = 0
     if WINDOW:
         begin = tl.maximum(length - count + place * BLOCK_M // GROUP - WINDOW + 1, 0)
         peak = tl.full((BLOCK_M,), FLOOR, tl.float32)  # A row may see no key of the first blocks.
+    if sinks is not None:
+        sink = tl.load(sinks + kv_head * GROUP + row % GROUP).to(tl.float32)
+        peak, total = tl.maximum(sink * LOG2_E, FLOOR), total + 1
     for start in range(begin, end, BLOCK_N):
         key = start + tl.arange(0, BLOCK_N)
-        key_at, present = _places((first_key + key) * KV_HEADS + kv_head, key < end, WIDTH)
-        keys, values = tl.load(k + key_at, present, 0.0), tl.load(v + key_at, present, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
-        slopes = tl.dot(given, tl.trans(values), input_precision="ieee")
+        at, present = (first_key + key) * KV_HEADS + kv_head, key < end
+        keys, values = _load(k, at, present, WIDTH), _load(v, at, present, V_WIDTH)
+        scores, slopes = pieces.inner(queries, keys) * (scale * LOG2_E), pieces.inner(given, values)
         scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
         if WINDOW:
             scores = tl.where(key[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
-        slopes = (weights * (slopes - mean[:, None])).to(keys.dtype)
-        found = tl.dot(slopes, keys, found * decay[:, None], input_precision="ieee")
-    tl.store(grad_q + at, found * (scale / total)[:, None], inside)
+        slopes = weights * (slopes - mean[:, None])
+        found = _accumulate(_scaled(found, decay[:, None]), slopes, keys)
+    _write(grad_q, vector, real, _scaled(found, (scale / total)[:, None]), WIDTH, False)
     tl.store(log_totals + vector, peak + tl.log2(total), real)
     tl.store(means + vector, mean, real)
 
@@ -113,6 +161,7 @@ def _key_gradients(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
+    V_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -125,9 +174,9 @@ def _key_gradients(
     length = tl.load(key_lengths + sequence)
     for start in range(tile // sequences * BLOCK_N, length, workers * BLOCK_N):
         key = start + tl.arange(0, BLOCK_N)
-        key_at, present = _places((first_key + key) * KV_HEADS + kv_head, key < length, WIDTH)
-        keys, values = tl.load(k + key_at, present, 0.0), tl.load(v + key_at, present, 0.0)
-        of_keys, of_values = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
+        at, present = (first_key + key) * KV_HEADS + kv_head, key < length
+        keys, values = _load(k, at, present, WIDTH), _load(v, at, present, V_WIDTH)
+        of_keys, of_values = _zeros(keys), _zeros(values)
         stop = count
         if WINDOW:
             stop = tl.maximum(tl.minimum(start + BLOCK_N - 1 + WINDOW - (length - count), count), 0)
@@ -135,21 +184,20 @@ def _key_gradients(
             row = first + tl.arange(0, BLOCK_M)
             real = row < count * GROUP
             vector = ((first_query + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
-            at, inside = _places(vector, real, WIDTH)
-            queries, given = tl.load(q + at, inside, 0.0), tl.load(grad + at, inside, 0.0)
-            scores = tl.dot(keys, tl.trans(queries), input_precision="ieee") * (scale * LOG2_E)
-            slopes = tl.dot(values, tl.trans(given), input_precision="ieee")
+            queries, given = _load(q, vector, real, WIDTH), _load(grad, vector, real, V_WIDTH)
+            scores = pieces.inner(keys, queries) * (scale * LOG2_E)
+            slopes = pieces.inner(values, given)
             weights = tl.exp2(scores - tl.load(log_totals + vector, real, float("inf"))[None, :])
             position = length - count + row[None, :] // GROUP
             weights = tl.where(key[:, None] <= position, weights, 0.0)
             if WINDOW:
                 weights = tl.where(key[:, None] > position - WINDOW, weights, 0.0)
             slopes = weights * (slopes - tl.load(means + vector, real, 0.0)[None, :])
-            of_values = tl.dot(weights.to(keys.dtype), given, of_values, input_precision="ieee")
-            of_keys = tl.dot(slopes.to(keys.dtype), queries, of_keys, input_precision="ieee")
+            of_values = _accumulate(of_values, weights, given)
+            of_keys = _accumulate(of_keys, slopes, queries)
         # Only where sequences share keys do several programs add to one place.
-        tl.atomic_add(grad_k + key_at, of_keys * scale, present, "relaxed")
-        tl.atomic_add(grad_v + key_at, of_values, present, "relaxed")
+        _write(grad_k, at, present, _scaled(of_keys, scale), WIDTH, True)
+        _write(grad_v, at, present, of_values, V_WIDTH, True)
 
 
 def attention_backward(
@@ -161,26 +209,33 @@ def attention_backward(
     scale: float,
     out: torch.Tensor,
     window: int | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For packed keys. `out` is the forward pass's result."""
+    sinks: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """Of q, packed k and v, and any sinks. `out` is the forward pass's result."""
     (tokens, heads, width), kv_heads, sequences = q.shape, k.shape[1], len(batch.key_lengths)
-    grad_q, (grad_k, grad_v) = q.new_zeros(q.shape), k.new_zeros((2, *k.shape), dtype=torch.float32)
-    if not sequences:
-        return grad_q, grad_k, grad_v
-    statistics = [q.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2)]
+    grad_q = q.new_zeros(q.shape)
+    grad_k, grad_v = (it.new_zeros(it.shape, dtype=torch.float32) for it in (k, v))
+    log_totals, means = (q.new_empty((tokens, heads), dtype=torch.float32) for _ in range(2))
+    if sinks is not None:  # Their gradient also reads the rows of no sequence.
+        log_totals.fill_(torch.inf)
+        means.zero_()
     shared = (
         *(it.contiguous() for it in (grad, q, k, v)),
         *(batch.query_offsets, batch.key_lengths, batch.key_offsets, sequences, float(scale)),
-        *(kv_heads, heads // kv_heads, width, window or 0),
+        *(kv_heads, heads // kv_heads, width, v.shape[2], window or 0),
     )
+    small = LATENT_TILE if width > 256 else WIDE_TILE if is_wide(q) else None
+    if sequences:
+        rows, keys, warps, stages = small or QUERY_TILE
+        programs = ragged_tiles(tokens * heads // kv_heads, sequences, rows) * kv_heads
+        arguments = log_totals, means, out, sinks, *shared, rows, keys
+        launch(_query_gradients, programs, grad_q, *arguments, num_warps=warps, num_stages=stages)
 
-    rows, keys, warps, stages = WIDE_TILE if is_wide(q) else QUERY_TILE
-    programs = ragged_tiles(tokens * heads // kv_heads, sequences, rows) * kv_heads
-    arguments = *statistics, out, *shared, rows, keys
-    launch(_query_gradients, programs, grad_q, *arguments, num_warps=warps, num_stages=stages)
-
-    rows, keys, warps, stages = WIDE_TILE if is_wide(q) else KEY_TILE
-    programs = ceil_div(len(k), sequences * keys) * sequences * kv_heads
-    arguments = grad_v, *statistics, *shared, rows, keys
-    launch(_key_gradients, programs, grad_k, *arguments, num_warps=warps, num_stages=stages)
-    return grad_q, grad_k, grad_v
+        rows, keys, warps, stages = small or KEY_TILE
+        programs = ceil_div(len(k), sequences * keys) * sequences * kv_heads
+        arguments = grad_v, log_totals, means, *shared, rows, keys
+        launch(_key_gradients, programs, grad_k, *arguments, num_warps=warps, num_stages=stages)
+    if sinks is None:
+        return grad_q, grad_k, grad_v
+    weights = (sinks.float() * LOG2_E.value - log_totals).exp2()
+    return grad_q, grad_k, grad_v, -(weights * means).sum(0)

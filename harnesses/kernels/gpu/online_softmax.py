@@ -7,6 +7,8 @@ weights about it, and the weighted sum of the values.
 import triton
 import triton.language as tl
 
+from harnesses.kernels.gpu import attention_pieces as pieces
+from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.tree import tree_sum
 
 # Keys in a block, by the bytes of an element, and in a KV split. Part of the rounding contract.
@@ -32,9 +34,12 @@ def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def quotient(whole: tl.tuple) -> tl.tensor:
-    """Adding 0 forgets the sign of a zero."""
-    return tl.fma(whole[2], tl.div_rn(1.0, whole[1]), 0.0)
+def quotient(whole: tl.tuple, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """A sink's weight may overflow, which gives the right limit. Adding 0 forgets a zero's sign."""
+    total = whole[1]
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - whole[0][:, None])
+    return tl.fma(whole[2], tl.div_rn(1.0, total), 0.0)
 
 
 @triton.jit
@@ -46,13 +51,13 @@ def load_part(parts: tl.tensor, span: tl.tensor, real: tl.tensor, WIDTH: tl.cons
 
 
 @triton.jit
-def _close(whole: tl.tuple, state: tl.tuple, span: tl.tensor, sink: tl.tuple) -> tl.tuple:
+def _close(whole: tl.tuple, state: tl.tuple, span: tl.tensor, store: tl.tuple) -> tl.tuple:
     part = state[0], tree_sum(state[1]), state[2]
-    if sink is None:
+    if store is None:
         whole = merge(whole, part)
     else:
         WIDTH: tl.constexpr = part[2].shape[1]
-        target, real = sink[0] + span * (WIDTH + SPARE), sink[1]
+        target, real = store[0] + span * (WIDTH + SPARE), store[1]
         tl.store(target + tl.arange(0, WIDTH)[None, :], part[2], real)
         tl.store(target + WIDTH, part[0][:, None], real)
         tl.store(target + WIDTH + 1, part[1], real)
@@ -78,7 +83,7 @@ def _pages(
 
 @triton.jit
 def fold_keys(
-    queries: tl.tensor,
+    queries: tl.tuple,
     position: tl.tensor,
     lowest: tl.tensor,
     k: tl.tensor,
@@ -88,24 +93,26 @@ def fold_keys(
     end: tl.tensor,
     oldest: tl.tensor,
     scale: tl.tensor,
-    sink: tl.tuple,
+    store: tl.tuple,
     K_STRIDES: tl.constexpr,
     V_STRIDES: tl.constexpr,
     WIDTH: tl.constexpr,
+    V_WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
     """The merged part of keys `begin:end`, where `begin` starts a block and `scale` is in base 2.
 
-    A query sees the keys up to its `position`, which is at least `lowest`. With a `sink`, which
+    A query sees the keys up to its `position`, which is at least `lowest`. With a `store`, which
     holds pointers and their mask, each span's part is stored there instead. The strides are those
     of a page and of a key. As constants they save the registers that prefill lacks.
 
     With a `WINDOW`, a query sees only that many keys, and none before `oldest` is read.
+    Without `v`, the values are the first piece of the keys.
     """
-    ROWS: tl.constexpr = queries.shape[0]
-    COLUMNS: tl.constexpr = queries.shape[1]
+    ROWS: tl.constexpr = queries[0].shape[0]
+    COLUMNS: tl.constexpr = pieces.padded(V_WIDTH)
     place, column = tl.arange(0, BLOCK), tl.arange(0, COLUMNS)[None, :]
     # One running total for each place in the block, so that the loop adds across no threads.
     whole, state = nothing(ROWS, 1, COLUMNS), nothing(ROWS, BLOCK, COLUMNS)
@@ -113,7 +120,7 @@ def fold_keys(
     coming = _pages(table, begin, end, PAGE, BLOCK)
     for start in range(begin, end, BLOCK):
         if (start // SPAN * SPAN == start) & (start > begin):
-            whole = _close(whole, state, start // SPAN - 1, sink)
+            whole = _close(whole, state, start // SPAN - 1, store)
             state = nothing(ROWS, BLOCK, COLUMNS)
         page, coming = tl.cast(coming, tl.int64), _pages(table, start + BLOCK, end, PAGE, BLOCK)
         slot = place
@@ -122,12 +129,10 @@ def fold_keys(
         inside = (place < end - start)[:, None]
         if WINDOW:
             inside &= (place >= oldest - start)[:, None]
-        if COLUMNS != WIDTH:
-            inside &= column < WIDTH
 
         k_rows = k + (page * K_STRIDES[0] + slot.to(tl.int64) * K_STRIDES[1])
-        keys = tl.load(k_rows[:, None] + column, inside, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        keys = pieces.load(k_rows[:, None], inside, WIDTH)
+        scores = pieces.inner(queries, keys) * scale
         if ROWS <= 16 or start + BLOCK - 1 > lowest:
             scores = tl.where(place[None, :] <= position - start, scores, float("-inf"))
         if WINDOW:
@@ -135,8 +140,11 @@ def fold_keys(
         peak = tl.maximum(state[0], tl.max(scores, axis=1))
         decay, weights = tl.exp2(state[0] - peak)[:, None], tl.exp2(scores - peak[:, None])
         totals = tl.fma(state[1], decay, weights)
-        v_rows = v + (page * V_STRIDES[0] + slot.to(tl.int64) * V_STRIDES[1])
-        values = tl.load(v_rows[:, None] + column, inside, 0.0)
+        if v is None:
+            values = keys[0]
+        else:
+            v_rows = v + (page * V_STRIDES[0] + slot.to(tl.int64) * V_STRIDES[1])
+            values = pieces.load_tile(v_rows[:, None], inside, column, V_WIDTH)
         mixed = tl.dot(weights.to(values.dtype), values, state[2] * decay, input_precision="ieee")
         state = peak, totals, mixed
-    return _close(whole, state, (end - 1) // SPAN, sink)
+    return _close(whole, state, (end - 1) // SPAN, store)
