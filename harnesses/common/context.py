@@ -44,12 +44,22 @@ class Context:
         arrived = exchange(self._by_rank(y), self.group).unflatten(0, (-1, parts))
         return arrived[self.group.rank() // parts].transpose(0, 1).flatten(1, 2)
 
-    def attention_inputs(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """`to_heads`, with a copy of a key head for each part that reads it."""
+    def attention_inputs(self, q: Tensor, *keys: Tensor) -> list[Tensor]:
+        """`to_heads`, with a copy of a key head for each part that reads it.
+
+        `keys` are the keys and values or, where the values are part of the keys, those alone.
+        """
         parts = self.parts(q.shape[1])
-        copies = parts // math.gcd(parts, k.shape[1])
-        k, v = (it.repeat_interleave(copies, 1) if copies > 1 else it for it in (k, v))
-        return [self.to_heads(it, parts) for it in (q, k, v)]
+        copies = parts // math.gcd(parts, keys[0].shape[1])
+        copied = (it.repeat_interleave(copies, 1) if copies > 1 else it for it in keys)
+        return [self.to_heads(it, parts) for it in (q, *copied)]
+
+    def own_heads(self, sinks: Tensor | None) -> Tensor | None:
+        """Of a parameter [heads], for this rank's part of `attention_inputs`."""
+        if sinks is None:
+            return None
+        parts = self.parts(len(sinks))
+        return sinks.chunk(parts)[self.group.rank() % parts]
 
     def _by_rank(self, whole: Tensor) -> Tensor:
         ordered = whole if self.places is None else whole[self.places]
