@@ -30,7 +30,7 @@ BY_TRIGGER = {
 }
 # Where each side is consistent alone.
 BY_OPERATOR = {
-    "experts|swiglu|squared_relu": "use one formula for the activation, and round it once",
+    "experts|glu|squared_relu|sigmoid": "use one formula for the activation, and round it once",
     "rms_norm|residual": "round the residual sum and the norm at the same points on both sides",
     "rope": "share one float32 RoPE table",
     "row_parallel_linear": "split K at the same places on both sides, as equal TP sizes do",

@@ -48,12 +48,12 @@ def _keywords(setup: Setup, operator: str) -> list[str]:
         return []
     spec = setup.model.spec
     moe, sinks = spec.moe, any(block.sinks for block in spec.blocks(Attention))
-    biased = moe and moe.bias
+    biased, clamped = moe and moe.bias, moe and moe.limit
     needs: dict[str, dict[str, object]] = {
         "attention": {"window": spec.windows, "sinks": sinks},
         "route": {**(moe.grouping if moe else {}), "bias": biased},
         "grouped_linear": {"bias": biased},
-        "experts": {"b1": biased, "b2": biased, "limit": moe and moe.limit},
+        "experts": {"b1": biased, "b2": biased, "limit": clamped, "interleaved": clamped},
         "gated_rms_norm": {"gate_after": spec.delta},
     }
     return [keyword for keyword, needed in needs.get(operator, {}).items() if needed]

@@ -18,6 +18,7 @@ from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
 from harnesses.common.recorder import RowKeys
 from harnesses.kernels import Kernels
+from harnesses.kernels.experts import ACTIVATIONS
 from harnesses.tracing import fused
 from harnesses.tracing.calls import Call
 from harnesses.tracing.hashes import by_expert, hash_routing, hash_rows, tensors
@@ -25,7 +26,6 @@ from harnesses.tracing.modules import WRAPPERS
 from harnesses.tracing.points import Site, model_points
 
 IN_LAYER = re.compile(r"(.*\blayers\.(\d+))\.(.+)")
-ACTIVATIONS = "swiglu", "squared_relu"
 # Each is a completion's own field, so no row of logits is kept.
 RESULTS = {"logits": "digests", "logprobs": "logprobs", "processed": "processed"}
 
@@ -181,6 +181,8 @@ class Tracer:
             rows = fused.in_pass_order(result.detach(), batch, self.harness.recorder.keys)
             for part, columns in fused.unfuse(self.spec, self.tp, name, rows).items():
                 self.record(part, columns, block)
+        elif operator == "sigmoid_gate" and [*args, *kwargs.values()][1].shape[1] == 1:
+            self.record("gated_shared", result.detach(), block)
         elif operator == "route":
             self._record_routing(tensors(result), self.path)
         elif self.experts is not None and operator in ("grouped_linear", *ACTIVATIONS, "experts"):
@@ -200,7 +202,9 @@ class Tracer:
         if self.frame is None or (number := self.numbers.get((self.layer, name))) is None:
             return
         whole = self.points[number].columns
-        width = value.numel() // len(self.frame.keys) if whole else self.spec.hidden_size
+        width = whole or self.spec.hidden_size
+        if whole and value.shape[-1] != whole:  # Otherwise sequence parallelism may cut its rows.
+            width = value.numel() // len(self.frame.keys)
         if not width or value.numel() % width or (whole or width) % width:
             return
         shards = (whole or width) // width
@@ -237,7 +241,8 @@ class Tracer:
         """Inside `experts`, rows are sorted by expert. Only a rank that holds them all is read."""
         assert self.spec.moe is not None
         ids, count, inner = experts.arguments["ids"], self.spec.moe.experts, self.spec.moe.width
-        whole = experts.arguments["w2"].shape == (count, self.spec.hidden_size, inner)
+        width = self.spec.moe.latent or self.spec.hidden_size
+        whole = experts.arguments["w2"].shape == (count, width, inner)
         if not whole or result.shape[:-1].numel() != ids.numel():
             return
         if not (found := self._locate(len(ids))):
@@ -252,7 +257,11 @@ class Tracer:
             name = "expert_up"
         self.activated |= operator in ACTIVATIONS
         slots, rows = slots.view(ids.shape)[index], result.flatten(0, -2)
-        hashes = by_expert(hash_rows(rows[slots.flatten()]).view(slots.shape), ids[index], count)
+        watched = rows[slots.flatten()]
+        interleaved = self.spec.moe.limit and experts.arguments.get("interleaved", True)
+        if name == "expert_up" and interleaved:  # Another engine may keep the gates together.
+            watched = torch.cat([watched[:, ::2], watched[:, 1::2]], 1)
+        hashes = by_expert(hash_rows(watched).view(slots.shape), ids[index], count)
         number = self.numbers[self.layer, name]
         self._store(number, columns, hashes, {"module": module, "dtype": result.dtype})
         self.recorded(number, rows, slots)
