@@ -60,6 +60,8 @@ class Difference:
 
 def principal(operators: Sequence[str]) -> str:
     """What to call several operators that an engine runs as one."""
+    if "attention" in operators:  # Its gate, or latent attention's matmuls, may follow it.
+        return "attention"
     return "experts" if len(operators) > 1 and "grouped_linear" in operators else operators[-1]
 
 

@@ -2,7 +2,13 @@
 
 from types import ModuleType
 
-from certify.core.spec import MLP, Attention, Mamba2, MoE
-from harnesses.blocks import attention, mamba, mlp, moe
+from certify.core.spec import MLP, Attention, LatentAttention, Mamba2, MoE
+from harnesses.blocks import attention, latent, mamba, mlp, moe
 
-BLOCKS: dict[type, ModuleType] = {Attention: attention, Mamba2: mamba, MLP: mlp, MoE: moe}
+BLOCKS: dict[type, ModuleType] = {
+    Attention: attention,
+    LatentAttention: latent,
+    Mamba2: mamba,
+    MLP: mlp,
+    MoE: moe,
+}

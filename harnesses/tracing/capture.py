@@ -101,8 +101,8 @@ class Capture(Tracer):
             return
         if self.call is None:
             self._examine_module(len(rows), int(index.flatten()[0]))
-        elif self.point.name == "attention":
-            self._examine_kernel(_equal_rows(self.call[2], row))
+        elif self.focus.operator == "attention":
+            self._examine_kernel(_equal_rows(self.call[2], self.values.get("attended", row)))
         elif index.dim() == 2 and self.focus.operator != "experts":
             self._examine_kernel(index.flatten().tolist())
         else:
@@ -112,7 +112,10 @@ class Capture(Tracer):
             if total % tokens:
                 tokens, place = len(rows), int(index.flatten()[0])
             each = total // tokens  # A norm over heads has several rows for each token.
-            self._examine_kernel(list(range(place * each, (place + 1) * each)), each)
+            own = range(place * each, (place + 1) * each)
+            if self.focus.operator == "grouped_linear":  # Latent attention's, sorted by head.
+                own = range(place, total, tokens)
+            self._examine_kernel(list(own), each)
 
     def _examine_kernel(self, rows: list[int], each: int = 1) -> None:
         assert self.call is not None

@@ -26,8 +26,8 @@ class Point:
 class Site:
     """The points that a module's arguments and results are, in order.
 
-    "qkv", "grouped_qkv", "gate_up" and Mamba's "projected" are fused results, and "route" is all of
-    a router's. The inputs count only in a call with just that many tensors.
+    "qkv", "grouped_qkv", "qkv_a", "gate_up" and Mamba's "projected" are fused results, and "route"
+    is all of a router's. The inputs count only in a call with just that many tensors.
     """
 
     inputs: tuple[str | None, ...] = ()

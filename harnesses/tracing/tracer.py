@@ -85,6 +85,7 @@ class Tracer:
         self.about: dict[int, dict[str, Any]] = {}  # For each point: module, dtype and shard.
         self.layer, self.path = 0, ""  # Of the module that was entered last.
         self.rotated = 0  # Calls of `rope` since then.
+        self.operator = ""  # That was called last.
         self.experts: Call | None = None  # While that operator runs.
         self.activated = False  # Whether its activation has run.
 
@@ -167,11 +168,14 @@ class Tracer:
             return run(operator, *args, **kwargs)
         if operator == "experts":
             self.experts, self.activated = Call.bind(operator, args, kwargs), False
+        pair, self.operator = (self.operator, operator), operator
         result = run(operator, *args, **kwargs)
         self.called(kernels, operator, args, kwargs, result)
         if self.frame is None:  # A probe of this call, or of one within it, ended the watch.
             return result
         block = re.sub(r"(layers\.\d+\.[^.]+).*", r"\1", self.path)
+        for point, value in fused.beside_attention(pair, args, result).items():
+            self.record(point, value, block)
         if operator == "rope" and self.rotated < 2:
             self.record(("q_rope", "k_rope")[self.rotated], result.detach(), block)
             self.rotated += 1
