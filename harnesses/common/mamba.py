@@ -1,30 +1,32 @@
-"""What lies between the two projections of a Mamba2 layer, the same for every engine."""
+"""The mixer of a Mamba2 layer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-import torch
 from torch import Tensor
 
 from certify.core.spec import Mamba2, ModelSpec
-from harnesses.common.context import Context
+from harnesses.common.mixer import Cut, Mixer, States, most_requests, state_bytes  # noqa: F401
 from harnesses.kernels import Kernels, StateBatch
 
 OPERATORS = ("causal_conv", "mamba_scan", "gated_rms_norm")
-# The convolution's last inputs [slots, channels, kept], and the scan's float32 [slots, H, P, N].
-States = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Mamba:
-    """One rank's parameters of a layer. Tensor parallelism gives it whole groups of heads."""
-
-    conv_weight: Tensor
+class Mamba(Mixer):
     conv_bias: Tensor | None
     a_log: Tensor
     d: Tensor
     dt_bias: Tensor
     norm_weight: Tensor
+
+    @property
+    def width(self) -> int:
+        return len(self.norm_weight)
+
+    def block(self, spec: ModelSpec) -> Mamba2:
+        whole, heads = spec.blocks(Mamba2)[0], len(self.a_log)
+        return replace(whole, heads=heads, groups=whole.groups * heads // whole.heads)
 
     def mix(
         self,
@@ -34,9 +36,8 @@ class Mamba:
         batch: StateBatch,
         states: States | None,
     ) -> Tensor:
-        """From the input projection's `rows`, each [gate, x, b, c, dt], to the output's input."""
-        heads, inner, channels = len(self.a_log), len(self.norm_weight), len(self.conv_weight)
-        groups = self._groups(spec)
+        heads, inner, channels = len(self.a_log), self.width, len(self.conv_weight)
+        groups = self.block(spec).groups
         conv_state, scan_state = states or (None, None)
         gate, stream, dt = rows.split([inner, channels, heads], 1)
         taps = self.conv_weight.flatten(1)
@@ -48,44 +49,10 @@ class Mamba:
             y.flatten(1), gate, self.norm_weight, spec.norm_epsilon, groups
         )
 
-    def across(
-        self,
-        context: Context | None,
-        spec: ModelSpec,
-        projected: Tensor,
-        mix: Callable[["Mamba", Tensor], Tensor],
-    ) -> Tensor:
-        """Call `mix` on whole sequences [length, batch, width], of this rank's heads."""
-        if context is None:
-            return mix(self, projected)
-        parts = context.parts(self._groups(spec))
-        inner, part = len(self.norm_weight), context.group.rank() % parts
-        stream = [inner, *[(len(self.conv_weight) - inner) // 2] * 2]
-
-        def cut(x: Tensor, sections: list[int]) -> Tensor:
-            return torch.cat([it.unflatten(0, (parts, -1)) for it in x.split(sections)], 1)
-
-        mine = Mamba(
-            cut(self.conv_weight, stream)[part],
-            None if self.conv_bias is None else cut(self.conv_bias, stream)[part],
-            *(it.chunk(parts)[part] for it in (self.a_log, self.d, self.dt_bias, self.norm_weight)),
+    def _part(self, spec: ModelSpec, cut: Cut) -> Self:
+        stream = [self.block(spec).projected[name] for name in "xbc"]
+        return type(self)(
+            cut(self.conv_weight, stream),
+            None if self.conv_bias is None else cut(self.conv_bias, stream),
+            *(cut(it, [len(it)]) for it in (self.a_log, self.d, self.dt_bias, self.norm_weight)),
         )
-        columns = cut(projected.permute(2, 0, 1), [inner, *stream, len(self.a_log)]).flatten(0, 1)
-        whole = context.to_heads(columns.transpose(0, 1), parts).mT.contiguous()
-        return context.to_rows(mix(mine, whole).mT, parts).mT.contiguous()
-
-    def _groups(self, spec: ModelSpec) -> int:
-        whole = spec.blocks(Mamba2)[0]
-        return whole.groups * len(self.a_log) // whole.heads
-
-
-def most_requests(suite: str) -> int:
-    """The suite's largest batch. An engine reserves Mamba states for that many, and no more."""
-    return 64 if suite == "quick" else 320
-
-
-def state_bytes(block: Mamba2, ranks: int) -> int:
-    """The most that one rank keeps for one request in one layer."""
-    inner = block.heads * block.head_size
-    channels = inner + 2 * block.groups * block.state_size
-    return 4 * (inner * block.state_size + channels * block.taps) // ranks
