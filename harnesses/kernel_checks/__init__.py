@@ -48,7 +48,7 @@ class KernelChecks:
         """Outside the invariant stack, an engine calls only what the config names."""
         self.setup.model.spec.require_blocks("A check of the kernels")
         check_layers(self.setup.model)
-        check_invariant(self.setup.model.spec)
+        check_invariant(self.setup.model.spec, self.setup.model.spec.needs)
         side, cases = self.setup.side, model_cases(self.setup, self.engine.fused_linears)
         return [it for it in cases if side.stack == "invariant" or it.operator in side.kernels]
 

@@ -24,10 +24,13 @@ def errors(call: Call, kernels: Kernels) -> dict[str, float | None]:
         if torch.is_tensor(value) and value.is_floating_point() and name not in call.record.stacked
     }
     exact = _values(call, call.having(**wide).run(PLAIN))
+    sizes = exact.norm(dim=1).clamp(min=1e-30)
+    if exact.shape[1] == 1 and call.operator == "linear":  # A lone sum may happen to be near zero.
+        sizes = sizes.clamp(min=sizes.mean())
 
     def error(by: Kernels) -> float:
         distances = (_values(call, call.run(by)) - exact).norm(dim=1)
-        return float((distances / exact.norm(dim=1).clamp(min=1e-30)).max())
+        return float((distances / sizes).max())
 
     own, plain = error(kernels), error(PLAIN)
     limit = ERROR_FACTOR * plain + ERROR_FLOOR
