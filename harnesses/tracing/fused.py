@@ -10,8 +10,8 @@ from certify.core.spec import Attention, LatentAttention, ModelSpec
 from harnesses.common.recorder import RowKeys
 from harnesses.kernels import StateBatch
 
-# What a site shows of each Mamba operator's result.
-MAMBA_RESULTS = {"causal_conv": "convolved", "mamba_scan": "scan"}
+# What a site shows of the result of each operator with a state.
+MAMBA_RESULTS = {"causal_conv": "convolved", "mamba_scan": "scan", "delta_rule": "scan"}
 
 
 def unfuse(spec: ModelSpec, tp: int, name: str, value: Tensor) -> dict[str, Tensor]:
@@ -20,10 +20,10 @@ def unfuse(spec: ModelSpec, tp: int, name: str, value: Tensor) -> dict[str, Tens
     if name == "gate_up":
         names = ("gate", "up") if spec.gated else ("up",)
         return dict(zip(names, value.chunk(len(names), -1), strict=True))
-    if name in ("projected", "convolved") and spec.mamba:
-        whole = spec.mamba.projected
+    if name in ("projected", "convolved") and spec.recurrent:
+        whole = spec.recurrent.projected
         if name == "convolved":
-            whole = {f"{part}_conv": whole[part] for part in "xbc"}
+            whole = {f"{part}_conv": whole[part] for part in ("xbc" if spec.mamba else "qkv")}
         ranks = sum(whole.values()) // value.shape[-1]
         parts = value.split([width // ranks for width in whole.values()], -1)
         return dict(zip(whole, parts, strict=True))
