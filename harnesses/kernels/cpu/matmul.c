@@ -3,14 +3,9 @@
  * Each output is one dot product: K is walked in order into eight lanes, which are then added over
  * a fixed tree. Tiles and threads decide only which outputs are computed together.
  */
-#include "kernels.h"
+#include "vectors.h"
 
-/* A tile's accumulators and operands fill the registers: AVX-512 has 32, and AVX2 has 16. */
-#ifdef __AVX512VL__
-#define TILE_ROWS 6
-#else
-#define TILE_ROWS 3
-#endif
+#define TILE_ROWS (FOLD * TILE_VECTORS)
 #define TILE_COLUMNS 4
 #define STEP (2 * LANES)
 #define STRIP 64           /* columns that are rounded and stored together */
@@ -22,25 +17,6 @@ typedef struct {
     const void *x, *weight, *bias;
     int64_t rows, columns, depth, x_stride, weight_stride, dtype, bias_dtype, out_dtype;
 } Product;
-
-/* One half of a step's 16 elements. Even and odd BF16 elements come apart in one instruction. */
-INLINE f32x8 load_half(const void *step, int half, int dtype) {
-    if (dtype == BF16) {
-        u32x8 pairs = *(const u32x8 *)step;
-        if (half) return (f32x8)(pairs & 0xffff0000u);
-        return (f32x8)(pairs << 16);
-    }
-    const void *from = at(step, half * LANES, dtype);
-    if (dtype == FP32) return *(const f32x8 *)from;
-#if defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
-    typedef short i16x8 __attribute__((vector_size(16), aligned(1), may_alias));
-    return __builtin_ia32_vcvtph2ps256(*(const i16x8 *)from);
-#else
-    float values[LANES];
-    widen(values, from, LANES, FP16);
-    return *(f32x8 *)values;
-#endif
-}
 
 /* The last, partial step of a row, padded with zeros. */
 static void pad_step(float to[STEP], const void *row, int64_t depth, int dtype) {
@@ -59,37 +35,39 @@ INLINE void pack_row(f32x8 *to, const void *row, int64_t depth, int dtype) {
     }
 }
 
-INLINE void accumulate(f32x8 sums[TILE_ROWS][TILE_COLUMNS], const f32x8 *x,
-                       const void *const weights[TILE_COLUMNS], int64_t k, int rows, int dtype) {
+INLINE void accumulate(Vector sums[TILE_VECTORS][TILE_COLUMNS], const Vector *x,
+                       const void *const weights[TILE_COLUMNS], int64_t k, int height, int dtype) {
     UNROLL for (int half = 0; half < 2; half++) {
+        Vector rows[TILE_VECTORS];
+        UNROLL for (int r = 0; r < height; r++) rows[r] = in_register(x[half * TILE_VECTORS + r]);
         UNROLL for (int c = 0; c < TILE_COLUMNS; c++) {
-            f32x8 w = load_half(at(weights[c], k, dtype), half, dtype);
-            UNROLL for (int r = 0; r < rows; r++)
-                sums[r][c] = fma8(x[half * TILE_ROWS + r], w, sums[r][c]);
+            Vector w = load_for_rows(at(weights[c], k, dtype), half, dtype);
+            UNROLL for (int r = 0; r < height; r++)
+                sums[r][c] = multiply_add(rows[r], w, sums[r][c]);
         }
         /* Reloading the weights is cheaper than the spills that keeping them would cause. */
         __asm__ volatile("" ::: "memory");
     }
 }
 
-INLINE void tile(float *out, const f32x8 *x, const void *const weights[TILE_COLUMNS],
-                 const void *const tails[TILE_COLUMNS], const void *ahead, int64_t depth, int rows,
-                 int dtype) {
-    f32x8 sums[TILE_ROWS][TILE_COLUMNS];
+/* `height` counts vectors. */
+INLINE void tile(float *out, const Vector *x, const void *const weights[TILE_COLUMNS],
+                 const void *const tails[TILE_COLUMNS], const void *ahead, int64_t depth,
+                 int height, int dtype) {
+    Vector sums[TILE_VECTORS][TILE_COLUMNS];
     const void *from[TILE_COLUMNS];
     UNROLL for (int c = 0; c < TILE_COLUMNS; c++) {
         from[c] = weights[c];
-        UNROLL for (int r = 0; r < rows; r++) sums[r][c] = splat(0);
+        UNROLL for (int r = 0; r < height; r++) sums[r][c] = (Vector){0};
     }
     int64_t k = 0;
-    for (; k + STEP <= depth; k += STEP, x += 2 * TILE_ROWS) {
+    for (; k + STEP <= depth; k += STEP, x += 2 * TILE_VECTORS) {
         UNROLL for (int line = 0; line < size_of(dtype); line++)
             __builtin_prefetch((char *)at(ahead, k * TILE_COLUMNS, dtype) + 64 * line, 0, 2);
-        accumulate(sums, x, from, k, rows, dtype);
+        accumulate(sums, x, from, k, height, dtype);
     }
-    if (k < depth) accumulate(sums, x, tails, 0, rows, dtype);
-    UNROLL for (int r = 0; r < rows; r++)
-        *(f32x4 *)(out + r * STRIP) = sum_lanes4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    if (k < depth) accumulate(sums, x, tails, 0, height, dtype);
+    UNROLL for (int r = 0; r < height; r++) store_sums(out + r * FOLD * STRIP, STRIP, sums[r]);
 }
 
 /* Up to STRIP columns of the packed rows, as float32. */
@@ -107,10 +85,10 @@ INLINE void strip(float *out, const Product *p, const f32x8 *packed, int64_t row
         const void *ahead = at(weights[0], TILE_COLUMNS * p->weight_stride, dtype);
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             float *to = out + row * STRIP + column - first;
-            const f32x8 *x = packed + row * vectors;
+            const Vector *x = (const Vector *)(packed + row * vectors);
             /* Unrolled, so that each height is a constant to its own copy of the tile. */
-            UNROLL for (int height = 1; height <= TILE_ROWS; height++)
-                if (height == min(rows - row, TILE_ROWS))
+            UNROLL for (int height = 1; height <= TILE_VECTORS; height++)
+                if (height == min(ceil_div(rows - row, FOLD), TILE_VECTORS))
                     tile(to, x, weights, tails, ahead, depth, height, dtype);
         }
     }
@@ -124,9 +102,10 @@ INLINE int multiply_as(const Product *p, int64_t first, int64_t last, int dtype)
     float sums[MAX_BLOCK_ROWS * STRIP], bias[STRIP];
     for (int64_t top = 0; top < p->rows; top += block) {
         int64_t rows = min(block, p->rows - top);
-        for (int64_t r = 0; r < rows; r++)
+        /* The last row repeats to fill its vector. */
+        for (int64_t r = 0; r < round_up(rows, FOLD); r++)
             pack_row(packed + (r - r % TILE_ROWS) * vectors + r % TILE_ROWS,
-                     at(p->x, (top + r) * p->x_stride, dtype), p->depth, dtype);
+                     at(p->x, (top + min(r, rows - 1)) * p->x_stride, dtype), p->depth, dtype);
         for (int64_t left = first; left < last; left += STRIP) {
             int64_t width = min(STRIP, last - left);
             strip(sums, p, packed, rows, left, left + width, dtype);
