@@ -17,6 +17,7 @@ REGISTRY = {
     "combine": "harnesses.kernels.combine",
     "causal_conv": "harnesses.kernels.causal_conv",
     "mamba_scan": "harnesses.kernels.mamba_scan",
+    "delta_rule": "harnesses.kernels.delta_rule",
     "gated_rms_norm": "harnesses.kernels.gated_rms_norm",
     "logprobs": "harnesses.kernels.logprobs",
 }

@@ -6,6 +6,7 @@ from harnesses.kernels.causal_conv import causal_conv
 from harnesses.kernels.clamped_swiglu import clamped_swiglu
 from harnesses.kernels.combine import combine
 from harnesses.kernels.cpu.library import BuildError
+from harnesses.kernels.delta_rule import delta_rule
 from harnesses.kernels.experts import experts
 from harnesses.kernels.gated_rms_norm import gated_rms_norm
 from harnesses.kernels.geglu import geglu
@@ -32,6 +33,7 @@ __all__ = [
     "causal_conv",
     "clamped_swiglu",
     "combine",
+    "delta_rule",
     "experts",
     "gated_rms_norm",
     "geglu",

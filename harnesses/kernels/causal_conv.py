@@ -1,4 +1,4 @@
-"""The short convolution in front of a Mamba scan."""
+"""The short convolution in front of a scan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def causal_conv(
 ) -> Tensor:
     """SiLU of the depthwise convolution of `x[tokens, C]` with `weight[C, W]`, within sequences.
 
-    The products are added to the bias in float32, oldest input first. The sum v becomes
+    The products are added to the bias, or to 0, in float32, oldest input first. The sum v becomes
     `v / (1 + exp(-v))`, and is rounded once.
 
     `state[slots, C, S]` holds each sequence's last S >= W - 1 inputs, oldest first. It is read and
@@ -63,7 +63,7 @@ def _state(slots: int, x: Tensor, weight: Tensor, **_: Any) -> Tensor:
     return x.new_zeros((slots, len(weight), weight.shape[1] - 1))
 
 
-def _reference(x: Tensor, weight: Tensor, bias: Tensor, batch: StateBatch) -> Tensor:
+def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, batch: StateBatch) -> Tensor:
     results = []
     for rows in x.split(batch.offsets.diff().tolist()):
         padded = pad(rows.T, (weight.shape[1] - 1, 0))
@@ -71,10 +71,11 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor, batch: StateBatch) -> Te
     return silu(torch.cat(results))
 
 
-def _sample(draw: Draws, rows: int, channels: int, window: int) -> Arguments:
+def _sample(draw: Draws, rows: int, channels: int, window: int, biased: bool = True) -> Arguments:
     x, weight = draw.normal(rows, channels), draw.normal(channels, window, scale=0.5)
     batch = StateBatch(draw.sequences(rows))
-    return {"x": x, "weight": weight, "bias": draw.normal(channels), "batch": batch}
+    bias = draw.normal(channels) if biased else None
+    return {"x": x, "weight": weight, "bias": bias, "batch": batch}
 
 
 OPERATOR = Operator(causal_conv, ("x",), _reference, _sample, widened=True, state=_state)

@@ -12,10 +12,7 @@ from harnesses.kernels.batch import StateBatch
 from harnesses.kernels.dispatch import backend, check, unit_stride
 from harnesses.kernels.gradients import derivative_of
 from harnesses.kernels.record import Arguments, Draws, Operator, wide
-from harnesses.kernels.states import check_batch, recurrent
-
-_BACKWARD_TOKENS = 64  # The backward pass takes the chunked form, with chunks of this size.
-_WIDEST_TILE = 128  # Of a state that its Triton kernels can hold in shared memory.
+from harnesses.kernels.states import CHUNK, check_scan, chunk_decays, recurrent, suits_tensor_cores
 
 
 def mamba_scan(
@@ -42,19 +39,13 @@ def mamba_scan(
     sequence into calls changes no bit. Without it, sequences start from zeros.
     """
     check("mamba_scan: x", x, ("tokens", "H", "P"))
-    tokens, heads, width = x.shape
+    tokens, heads, _ = x.shape
     check("mamba_scan: dt", dt, (tokens, heads), (x.dtype,), beside=x)
     check("mamba_scan: b", b, (tokens, "G", "N"), (x.dtype,), beside=x)
     check("mamba_scan: c", c, b.shape, (x.dtype,), beside=x)
     for name, parameter in ("a_log", a_log), ("d", d), ("dt_bias", dt_bias):
         check(f"mamba_scan: {name}", parameter, (heads,), beside=x)
-    _, groups, size = b.shape
-    check("mamba_scan: state", state, ("slots", heads, width, size), (torch.float32,), beside=x)
-    check_batch("mamba_scan", batch, state, x)
-    if groups == 0 or heads % groups:
-        raise ValueError(f"mamba_scan: {groups} groups do not divide {heads} heads.")
-    if state is not None and not state[:1].is_contiguous():
-        raise ValueError("mamba_scan: a state is updated in place, so a slot must be contiguous.")
+    check_scan("mamba_scan", batch, state, x, b)
     operands = map(unit_stride, (x, dt, b, c, a_log, d, dt_bias))
     return recurrent(backend(x).mamba_scan, _backward, state, *operands, batch)
 
@@ -62,8 +53,7 @@ def mamba_scan(
 def _backward(
     grad: Tensor, x: Tensor, dt: Tensor, b: Tensor, *others: Any
 ) -> Sequence[Tensor | None]:
-    """Tensor cores would cost float32 its precision, and a state may overflow FP16."""
-    if x.is_cuda and x.dtype == torch.bfloat16 and max(x.shape[2], b.shape[2]) <= _WIDEST_TILE:
+    if suits_tensor_cores(x, b):
         return backend(x).mamba_scan_backward(grad, x, dt, b, *others)
     return _plain_backward(grad, x, dt, b, *others)
 
@@ -89,13 +79,8 @@ def _plain_backward(
 
     state, carrier = x.new_zeros((1, *x.shape[1:], b.shape[2])), owners[:1]
     results = []
-    for owner, u, into, out, rate in zip(
-        *(s.split(_BACKWARD_TOKENS) for s in streams), strict=True
-    ):
-        total = rate.double().cumsum(0)  # Its differences cancel, which float32 would not survive.
-        apart = ~(owner[:, None] == owner).tril()[..., None]
-        decay = (total[:, None] - total).to(x.dtype).masked_fill(apart, -torch.inf).exp()
-        carried = (total.exp().to(x.dtype) * (owner == carrier)[:, None])[..., None]
+    for owner, u, into, out, rate in zip(*(s.split(CHUNK) for s in streams), strict=True):
+        decay, carried = chunk_decays(rate, owner, carrier)
         within = torch.einsum("ijh,jhp->ihp", torch.einsum("ihn,jhn->ijh", out, into) * decay, u)
         results.append(within + torch.einsum("ihn,shpn->ihp", out, state) * carried)
         added = torch.einsum("sjhp,jhn->shpn", decay[-1:, ..., None] * u, into)

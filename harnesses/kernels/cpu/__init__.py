@@ -185,10 +185,45 @@ def mamba_scan(
     return out
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    batch: StateBatch,
+    state: Tensor | None,
+) -> Tensor:
+    out = v.new_zeros(v.shape)
+    call(
+        "delta_rule",
+        *(out, q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2]),
+        *(a, a.stride(0), b, b.stride(0), a_log.float(), dt_bias.float()),
+        *(batch.offsets, batch.slots, batch.count, *v.shape, *k.shape[1:], v.dtype, state),
+        *((0, 0) if state is None else (len(state), state.stride(0))),
+        bad_index=f"delta_rule: {_BAD_SEQUENCE}",
+    )
+    return out
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int, gate_after: bool
+) -> Tensor:
     out = x.new_empty(x.shape)
     layout = (len(x), int(groups), int(x.shape[1] // groups), x.stride(0), gate.stride(0))
-    call("gated_rms_norm", out, x, gate, weight.float(), *layout, float(eps), x.dtype)
+    call(
+        "gated_rms_norm",
+        out,
+        x,
+        gate,
+        weight.float(),
+        *layout,
+        float(eps),
+        bool(gate_after),
+        x.dtype,
+    )
     return out
 
 

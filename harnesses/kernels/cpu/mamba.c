@@ -1,23 +1,5 @@
-/* Mamba2: the causal convolution, the scan and the gated norm. */
-#include "kernels.h"
-
-/* Offsets must rise within the tokens, and slots lie inside the state if there is one. */
-static int in_range(const int32_t *offsets, const int32_t *slots, int64_t sequences, int64_t tokens,
-                    const void *state, int64_t capacity) {
-    for (int64_t i = 0; i < sequences; i++) {
-        if (offsets[i] < 0 || offsets[i] > offsets[i + 1] || offsets[i + 1] > tokens) return 0;
-        if (state && slots && slots[i] >= capacity) return 0;
-    }
-    return 1;
-}
-
-INLINE float read_one(const void *base, int64_t index, int64_t dtype) {
-    if (dtype == FP32) return ((const float *)base)[index];
-    uint16_t half = ((const uint16_t *)base)[index];
-    return dtype == FP16 ? from_fp16(half) : from_bits((uint32_t)half << 16);
-}
-
-INLINE float silu(float x) { return x / (1.0f + exp32(-x)); }
+/* The causal convolution, and Mamba2's scan. */
+#include "states.h"
 
 /* Some channels of one sequence. `rows` is its first new row, and `state` may be null. */
 typedef struct {
@@ -78,10 +60,6 @@ int certify_causal_conv(void *out, const void *x, const float *taps, const float
     return OK;
 }
 
-INLINE float softplus(float x) {
-    return (float)((x > 0 ? x : 0) + log64(1 + exp64(x > 0 ? -x : x)));
-}
-
 /* One token of one head. Rows of `h` are `padded` long, and `b` and `c` are zero past their end. */
 INLINE void advance(float *restrict h, float *restrict values, const float *b, const float *c,
                     int64_t width, int64_t padded, float step, float decay, float skip) {
@@ -138,43 +116,4 @@ int certify_mamba_scan(void *out, const void *x, int64_t x_row, int64_t x_head, 
             free(h);
         }
     return status;
-}
-
-INLINE void read_gated(float *values, const void *x, const void *gate, int64_t n, int64_t dtype) {
-    float gates[CHUNK];
-    widen(values, x, n, dtype);
-    widen(gates, gate, n, dtype);
-    for (int64_t i = 0; i < n; i++) values[i] = silu(gates[i]) * values[i];
-}
-
-/* `width` is that of one group. Squares are summed as in rms_norm.c. */
-int certify_gated_rms_norm(void *out, const void *x, const void *gate, const float *weight,
-                           int64_t rows, int64_t groups, int64_t width, int64_t x_stride,
-                           int64_t gate_stride, double eps, int64_t dtype, int64_t threads) {
-#pragma omp parallel for collapse(2) num_threads(threads_for(rows * groups * width * 8, threads))
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t group = 0; group < groups; group++) {
-            const void *xs = at(x, row * x_stride + group * width, dtype);
-            const void *gates = at(gate, row * gate_stride + group * width, dtype);
-            float values[CHUNK];
-            f32x8 squares = splat(0);
-            for (int64_t start = 0; start < width; start += CHUNK) {
-                int64_t count = min(CHUNK, width - start);
-                read_gated(values, at(xs, start, dtype), at(gates, start, dtype), count, dtype);
-                for (int64_t i = count; i % LANES; i++) values[i] = 0;
-                for (int64_t i = 0; i < count; i += LANES) {
-                    f32x8 v = *(f32x8 *)(values + i);
-                    squares += v * v;
-                }
-            }
-            float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / (float)width + (float)eps);
-            for (int64_t start = 0; start < width; start += CHUNK) {
-                int64_t count = min(CHUNK, width - start), column = group * width + start;
-                read_gated(values, at(xs, start, dtype), at(gates, start, dtype), count, dtype);
-                for (int64_t i = 0; i < count; i++)
-                    values[i] = values[i] * scale * weight[column + i];
-                narrow(at(out, row * groups * width + column, dtype), values, count, dtype);
-            }
-        }
-    return OK;
 }

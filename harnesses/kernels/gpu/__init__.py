@@ -7,7 +7,7 @@ Three rules make that hold whatever tiles, layouts and vector widths the compile
 - `launch` turns off the contraction of products and sums. A fused one is written `tl.fma`.
 - Nothing is tuned at run time or read back by the host, so every call fits in a CUDA graph.
 
-Warp-specialised kernels in Gluon take over long sequences on Hopper. Each repeats the arithmetic
+Specialised kernels in Gluon take over long sequences on Hopper. Each repeats the arithmetic
 of a general kernel, so the choice between the two changes no bit.
 
 Backward passes need not be invariant, and use plain sums.
@@ -32,6 +32,8 @@ from harnesses.kernels.gpu.attention_backward import attention_backward
 from harnesses.kernels.gpu.causal_conv import causal_conv
 from harnesses.kernels.gpu.causal_conv_backward import causal_conv_backward
 from harnesses.kernels.gpu.combine import combine
+from harnesses.kernels.gpu.delta_backward import delta_rule_backward
+from harnesses.kernels.gpu.delta_rule import delta_rule
 from harnesses.kernels.gpu.exp import exp
 from harnesses.kernels.gpu.experts import experts
 from harnesses.kernels.gpu.gated_rms_norm import gated_rms_norm, gated_rms_norm_backward

@@ -1,4 +1,4 @@
-"""The gated, grouped norm that follows a Mamba scan."""
+"""The gated, grouped norm that follows a scan."""
 
 import torch
 import triton
@@ -8,6 +8,7 @@ from harnesses.kernels.gpu.exp import accurate_exp
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.tree import tree_sum
 
+_VALUES = 512  # That fill a program.
 _BACKWARD_ROWS = 32  # For one program, which sums their shares of the weight's gradient.
 
 
@@ -23,30 +24,43 @@ def _gated_rms_norm(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    AFTER: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) // GROUPS).to(tl.int64)
+    across = tl.cdiv(GROUPS, TOGETHER)
+    row = (tl.program_id(0) // across).to(tl.int64)
+    group = tl.program_id(0) % across * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     index = tl.arange(0, BLOCK)[None, :]
-    column, inside = tl.program_id(0) % GROUPS * WIDTH + index, index < WIDTH
+    column, inside = group * WIDTH + index, index < WIDTH
+    if GROUPS % TOGETHER:
+        inside &= group < GROUPS
     gates = tl.load(gate + row * gate_stride + column, inside, 0.0).to(tl.float32)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    values = tl.div_rn(gates, 1.0 + accurate_exp(-gates)) * values
+    gates = tl.div_rn(gates, 1.0 + accurate_exp(-gates))
+    values = values if AFTER else gates * values
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     mean = tl.div_rn(tree_sum(values * values), WIDTH * 1.0)
-    inverse = tl.div_rn(1.0, tl.sqrt_rn(mean + eps))
-    tl.store(out + row * (GROUPS * WIDTH) + column, values * inverse * gain, inside)
+    normed = values * tl.div_rn(1.0, tl.sqrt_rn(mean + eps)) * gain
+    tl.store(out + row * (GROUPS * WIDTH) + column, gates * normed if AFTER else normed, inside)
 
 
 def gated_rms_norm(
-    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, groups: int
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    groups: int,
+    gate_after: bool = False,
 ) -> torch.Tensor:
-    """One program for each group of each row, with squares summed over a fixed tree."""
+    """One program for a row's group, or a few narrow ones. Squares are summed over a fixed tree."""
     rows, width = x.shape[0], x.shape[1] // groups
-    out = x.new_empty(x.shape)
+    out, block = x.new_empty(x.shape), next_power_of_two(width)
+    together = ceil_div(_VALUES, block)
     launch(
         _gated_rms_norm,
-        rows * groups,
+        rows * ceil_div(groups, together),
         *(out, x, gate, weight, x.stride(0), gate.stride(0), float(eps)),
-        *(groups, width, next_power_of_two(width)),
+        *(groups, width, block, together, bool(gate_after)),
     )
     return out
 
@@ -68,6 +82,7 @@ def _gated_rms_norm_backward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    AFTER: tl.constexpr,
 ) -> None:
     block, index = (tl.program_id(0) // GROUPS).to(tl.int64), tl.arange(0, BLOCK)
     column, inside = tl.program_id(0) % GROUPS * WIDTH + index, index < WIDTH
@@ -79,14 +94,16 @@ def _gated_rms_norm_backward(
         values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
         given = tl.load(grad + place, inside, 0.0).to(tl.float32)
         sigmoid = 1.0 / (1.0 + accurate_exp(-gates))
-        gated = gates * sigmoid * values
-        inverse = tl.rsqrt(tl.sum(gated * gated) / WIDTH + eps)
-        normed, of_normed = gated * inverse, given * gain
-        of_gated = (of_normed - normed * (tl.sum(of_normed * normed) / WIDTH)) * inverse
-        of_gain += given * normed
-        tl.store(grad_x + place, of_gated * gates * sigmoid, inside)
         slope = sigmoid * (1.0 + gates * (1.0 - sigmoid))
-        tl.store(grad_gate + place, of_gated * values * slope, inside)
+        gated = values if AFTER else gates * sigmoid * values
+        inverse = tl.rsqrt(tl.sum(gated * gated) / WIDTH + eps)
+        of_scaled = given * gates * sigmoid if AFTER else given
+        normed, of_normed = gated * inverse, of_scaled * gain
+        of_gated = (of_normed - normed * (tl.sum(of_normed * normed) / WIDTH)) * inverse
+        of_gain += of_scaled * normed
+        tl.store(grad_x + place, of_gated if AFTER else of_gated * gates * sigmoid, inside)
+        of_silu = given * normed * gain if AFTER else of_gated * values
+        tl.store(grad_gate + place, of_silu * slope, inside)
     tl.store(sums + block * (GROUPS * WIDTH) + column, of_gain, inside)
 
 
@@ -97,6 +114,7 @@ def gated_rms_norm_backward(
     weight: torch.Tensor,
     eps: float,
     groups: int,
+    gate_after: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     blocks, width = ceil_div(len(x), _BACKWARD_ROWS), x.shape[1] // groups
     grad_x, grad_gate = x.new_empty(x.shape), x.new_empty(x.shape)
@@ -106,6 +124,7 @@ def gated_rms_norm_backward(
         blocks * groups,
         *(grad_x, grad_gate, sums, grad.contiguous(), x, gate, weight, len(x)),
         *(x.stride(0), gate.stride(0), float(eps), groups, width, next_power_of_two(width)),
-        _BACKWARD_ROWS,
+        *(_BACKWARD_ROWS, bool(gate_after)),
+        num_warps=1 if gate_after and width <= 128 else 4,
     )
     return grad_x, grad_gate, sums.sum(0)

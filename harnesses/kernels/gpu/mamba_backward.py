@@ -2,108 +2,30 @@
 
 The state is carried forwards and its gradient backwards, and both are stored where chunks meet. All
 chunks then run at once. One program owns each sum, so a rerun has the same bits.
-
-A stream is a tensor [tokens, heads or groups, width] with its first two strides. `times` is float32
-[2, heads, tokens]: each token's step, and the logarithm of the decay since its chunk began.
 """
 
 import torch
 import triton
 import triton.language as tl
-from torch.nn.functional import softplus
 
 from harnesses.kernels.batch import StateBatch
+from harnesses.kernels.gpu.chunks import (
+    CHUNK,
+    VARYING,
+    chunk_rows,
+    chunk_times,
+    columns,
+    count_chunks,
+    edge_of,
+    find_chunk,
+    find_times,
+    load,
+    store,
+)
 from harnesses.kernels.gpu.launch import launch
-from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
-
-CHUNK = tl.constexpr(64)
-
-_VARYING = {
-    "do_not_specialize": ["sequences", "tokens"],
-    "do_not_specialize_on_alignment": ["offsets", "slots"],
-}
 
 
-@triton.jit
-def _columns(WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, max(16, triton.next_power_of_2(WIDTH)))
-
-
-@triton.jit
-def _rows(
-    stream: tl.tuple, head: tl.tensor, first: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tuple:
-    """Pointers to a chunk of one head, and which of them exist."""
-    time, column = tl.arange(0, CHUNK)[:, None], _columns(WIDTH)[None, :]
-    start = stream[0] + first.to(tl.int64) * stream[1] + head * stream[2]
-    return start + (time * stream[1] + column), (time < end - first) & (column < WIDTH)
-
-
-@triton.jit
-def _edge(edges: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    p, n = _columns(WIDTH)[:, None], _columns(SIZE)[None, :]
-    return edges + index.to(tl.int64) * WIDTH * SIZE + (p * SIZE + n), (p < WIDTH) & (n < SIZE)
-
-
-@triton.jit
-def _load(where: tl.tuple) -> tl.tensor:
-    return tl.load(where[0], where[1], 0.0)
-
-
-@triton.jit
-def _store(where: tl.tuple, values: tl.tensor) -> None:
-    tl.store(where[0], values, where[1])
-
-
-@triton.jit
-def _chunk(
-    offsets: tl.tensor, slots: tl.tensor, sequences: tl.tensor, chunk: tl.tensor
-) -> tl.tuple:
-    """Its first row, and the end of its sequence. A spare chunk, or one of padding, has no rows."""
-    sequence, place = find_sequence(offsets, sequences, chunk, 1, CHUNK)
-    slot = sequence if slots is None else tl.load(slots + sequence)
-    first, end = tl.load(offsets + sequence) + place * CHUNK, tl.load(offsets + sequence + 1)
-    return first, tl.where((place < 0) | (slot < 0), first, end)
-
-
-@triton.jit
-def _times(
-    times: tl.tensor,
-    tokens: tl.tensor,
-    head: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    HEADS: tl.constexpr,
-) -> tl.tuple:
-    """A chunk's steps, and its logarithmic decay up to each token and in all."""
-    row, steps = first + tl.arange(0, CHUNK), times + head.to(tl.int64) * tokens
-    decays = steps + HEADS * tokens.to(tl.int64)
-    whole = tl.load(decays + tl.minimum(first + CHUNK, end) - 1)
-    return tl.load(steps + row, row < end, 0.0), tl.load(decays + tl.minimum(row, end - 1)), whole
-
-
-@triton.jit(**_VARYING)
-def _accumulate(
-    times: tl.tensor,
-    rates: tl.tensor,
-    offsets: tl.tensor,
-    slots: tl.tensor,
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    HEADS: tl.constexpr,
-) -> None:
-    first, end = _chunk(offsets, slots, sequences, tl.program_id(0))
-    row, head = first + tl.arange(0, CHUNK)[None, :], _columns(HEADS)[:, None].to(tl.int64)
-    inside = (row < end) & (head < HEADS)
-    so_far = tl.cumsum(tl.load(times + head * tokens + row, inside, 0.0), 1)
-    tl.store(
-        times + (HEADS + head) * tokens + row,
-        so_far * tl.load(rates + head, head < HEADS, 0.0),
-        inside,
-    )
-
-
-@triton.jit(**_VARYING)
+@triton.jit(**VARYING)
 def _carry(
     edges: tl.tensor,
     x: tl.tuple,
@@ -124,19 +46,21 @@ def _carry(
     start, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
     slot = sequence if slots is None else tl.load(slots + sequence)
     chunks = tl.where(slot < 0, 0, tl.cdiv(end - start, CHUNK))
-    state = tl.zeros((_columns(WIDTH).shape[0], _columns(SIZE).shape[0]), tl.float32)
+    state = tl.zeros((columns(WIDTH).shape[0], columns(SIZE).shape[0]), tl.float32)
     for turn in range(chunks):
         place = chunks - 1 - turn if BACKWARDS else turn
         first = start + place * CHUNK
-        _store(_edge(edges, (start // CHUNK + sequence + place) * HEADS + head, WIDTH, SIZE), state)
-        step, so_far, whole = _times(times, tokens, head, first, end, HEADS)
+        store(
+            edge_of(edges, (start // CHUNK + sequence + place) * HEADS + head, WIDTH, SIZE), state
+        )
+        step, so_far, whole = chunk_times(times, tokens, head, first, end, HEADS)
         weight = tl.exp(so_far) if BACKWARDS else tl.exp(whole - so_far) * step
-        values = _load(_rows(x, head, first, end, WIDTH)) * weight[:, None]
-        into = _load(_rows(b, head // (HEADS // GROUPS), first, end, SIZE))
+        values = load(chunk_rows(x, head, first, end, WIDTH)) * weight[:, None]
+        into = load(chunk_rows(b, head // (HEADS // GROUPS), first, end, SIZE))
         state = tl.dot(tl.trans(values.to(into.dtype)), into, state * tl.exp(whole))
 
 
-@triton.jit(**_VARYING)
+@triton.jit(**VARYING)
 def _group_gradients(
     grad_c: tl.tensor,
     edges: tl.tensor,
@@ -156,17 +80,17 @@ def _group_gradients(
 ) -> None:
     """Of `c`. That of `b` is its mirror in time: swap `grad` with `x`, and `b` with `c`."""
     chunk, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
-    first, end = _chunk(offsets, slots, sequences, chunk)
+    first, end = find_chunk(offsets, slots, sequences, chunk)
     if first >= end:
         return
-    time, into = tl.arange(0, CHUNK), _load(_rows(b, group, first, end, SIZE))
+    time, into = tl.arange(0, CHUNK), load(chunk_rows(b, group, first, end, SIZE))
     total = tl.zeros(into.shape, tl.float32)
     for member in range(HEADS // GROUPS):
         head = group * (HEADS // GROUPS) + member
-        step, so_far, whole = _times(times, tokens, head, first, end, HEADS)
+        step, so_far, whole = chunk_times(times, tokens, head, first, end, HEADS)
         given, values = (
-            _load(_rows(grad, head, first, end, WIDTH)),
-            _load(_rows(x, head, first, end, WIDTH)),
+            load(chunk_rows(grad, head, first, end, WIDTH)),
+            load(chunk_rows(x, head, first, end, WIDTH)),
         )
         if BACKWARDS:
             within = tl.exp(so_far[None, :] - so_far[:, None]) * step[:, None]
@@ -176,12 +100,12 @@ def _group_gradients(
             seen, across = time[:, None] >= time[None, :], tl.exp(so_far)
         slopes = tl.where(seen, tl.dot(given, tl.trans(values)) * within, 0.0)
         total = tl.dot(slopes.to(into.dtype), into, total)
-        edge = _load(_edge(edges, chunk * HEADS + head, WIDTH, SIZE))
+        edge = load(edge_of(edges, chunk * HEADS + head, WIDTH, SIZE))
         total = tl.dot((given * across[:, None]).to(into.dtype), edge, total)
-    _store(_rows((grad_c, GROUPS * SIZE, SIZE), group, first, end, SIZE), total)
+    store(chunk_rows((grad_c, GROUPS * SIZE, SIZE), group, first, end, SIZE), total)
 
 
-@triton.jit(**_VARYING)
+@triton.jit(**VARYING)
 def _head_gradients(
     grad_x: tl.tensor,
     shares: tl.tensor,
@@ -207,18 +131,21 @@ def _head_gradients(
     In a square tile, the column's token reads the row's.
     """
     chunk, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    first, end = _chunk(offsets, slots, sequences, chunk)
+    first, end = find_chunk(offsets, slots, sequences, chunk)
     if first >= end:
         return
     time, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
-    step, so_far, whole = _times(times, tokens, head, first, end, HEADS)
-    into, read = _load(_rows(b, group, first, end, SIZE)), _load(_rows(c, group, first, end, SIZE))
-    given, values = (
-        _load(_rows(grad, head, first, end, WIDTH)),
-        _load(_rows(x, head, first, end, WIDTH)),
+    step, so_far, whole = chunk_times(times, tokens, head, first, end, HEADS)
+    into, read = (
+        load(chunk_rows(b, group, first, end, SIZE)),
+        load(chunk_rows(c, group, first, end, SIZE)),
     )
-    before = _load(_edge(states, chunk * HEADS + head, WIDTH, SIZE))
-    after = _load(_edge(grad_states, chunk * HEADS + head, WIDTH, SIZE))
+    given, values = (
+        load(chunk_rows(grad, head, first, end, WIDTH)),
+        load(chunk_rows(x, head, first, end, WIDTH)),
+    )
+    before = load(edge_of(states, chunk * HEADS + head, WIDTH, SIZE))
+    after = load(edge_of(grad_states, chunk * HEADS + head, WIDTH, SIZE))
 
     # A token's decay scales each path that starts before it, and ends at it or later.
     through = tl.exp(whole) * tl.sum(before.to(tl.float32) * after)
@@ -234,7 +161,7 @@ def _head_gradients(
 
     of_input = tl.dot(overlap.to(given.dtype), given, of_input)
     of_x = of_input * step[:, None] + tl.load(d + head).to(tl.float32) * given
-    _store(_rows((grad_x, HEADS * WIDTH, WIDTH), head, first, end, WIDTH), of_x)
+    store(chunk_rows((grad_x, HEADS * WIDTH, WIDTH), head, first, end, WIDTH), of_x)
     found = tl.sum(of_input * values, 1), of_decay, tl.sum(given.to(tl.float32) * values, 1)
     for kind in tl.static_range(3):
         own = shares + (kind * HEADS + head).to(tl.int64) * tokens + first
@@ -254,11 +181,8 @@ def mamba_scan_backward(
 ) -> tuple[torch.Tensor, ...]:
     """For 16-bit inputs, to whose dtype the matmuls' operands are rounded."""
     (tokens, heads, width), (_, groups, size) = x.shape, b.shape
-    shifted = (dt.float() + dt_bias).T.contiguous().where(batch.owners(tokens) >= 0, 0)
-    times, rates = softplus(shifted).repeat(2, 1, 1), -a_log.float().exp()
-    chunks = ragged_tiles(tokens, batch.count, CHUNK.value) if batch.count else 0
-    layout = batch.offsets, batch.slots, batch.count, tokens
-    launch(_accumulate, chunks, times, rates, *layout, heads)
+    times, slopes, rates = find_times(dt, a_log, dt_bias, batch)
+    chunks, layout = count_chunks(batch, tokens), (batch.offsets, batch.slots, batch.count, tokens)
 
     states, grad_states = (x.new_empty((chunks, heads, width, size)) for _ in range(2))
     grad_x, grad_b, grad_c = (it.new_zeros(it.shape) for it in (x, b, c))
@@ -274,6 +198,6 @@ def mamba_scan_backward(
     launch(_head_gradients, chunks * heads, *of_heads, *shared)
 
     of_step, of_decay, of_d = shares
-    grad_dt = (of_step + of_decay * rates[:, None]) * shifted.sigmoid()
+    grad_dt = (of_step + of_decay * rates[:, None]) * slopes
     grad_a_log = (of_decay * times[0]).sum(1) * rates
     return grad_x, grad_dt.T, grad_b, grad_c, grad_a_log, of_d.sum(1), grad_dt.sum(1)

@@ -33,10 +33,23 @@ def scan_formula(x, dt, b, c, a_log, d, dt_bias):
     return torch.stack(results)
 
 
-def norm_formula(x, gate, weight, eps, groups):
-    parts = (x * silu(gate)).chunk(groups, 1)
+def delta_formula(q, k, v, a, b, a_log, dt_bias):
+    """In the paper's form, with a matrix that forgets along the key."""
+    q, k = (it / (it.square().sum(-1, keepdim=True) + 1e-6).sqrt() for it in (q, k))
+    q, k = (it.repeat_interleave(v.shape[1] // it.shape[1], 1)[..., None] for it in (q, k))
+    decays, betas = (-a_log.exp() * softplus(a + dt_bias)).exp(), b.sigmoid()[..., None, None]
+    state, results = v.new_zeros((*v.shape[1:], k.shape[2])), []
+    for token, key in enumerate(k):
+        state = decays[token, :, None, None] * (state - betas[token] * (state @ key) @ key.mT)
+        state = state + betas[token] * v[token, ..., None] @ key.mT
+        results.append((state @ q[token])[..., 0] / k.shape[2] ** 0.5)
+    return torch.stack(results)
+
+
+def norm_formula(x, gate, weight, eps, groups, gate_after=False):
+    parts = (x if gate_after else x * silu(gate)).chunk(groups, 1)
     normed = [part / (part.square().mean(-1, keepdim=True) + eps).sqrt() for part in parts]
-    return torch.cat(normed, 1) * weight
+    return torch.cat(normed, 1) * weight * (silu(gate) if gate_after else 1)
 
 
 def each_sequence(formula, lengths, streams):

@@ -56,6 +56,10 @@ def digests():
             "causal_conv": kernels.causal_conv(x, up[:4].T, up[4], sequences),
             "mamba_scan": kernels.mamba_scan(*scan, sequences),
             "gated_rms_norm": kernels.gated_rms_norm(x, up, up[0], 1e-5, 3),
+            "delta_rule": kernels.delta_rule(
+                *scan[2:4], q, x[:, :4], up[:, :4], few, few - 2, sequences
+            ),
+            "gate_after": kernels.gated_rms_norm(x, up, up[0], 1e-5, 3, gate_after=True),
             "logprobs": kernels.logprobs(x, rows, 0.7, 500, 0.99),
         }.items():
             results.setdefault(name, []).append(result)
@@ -88,6 +92,8 @@ RECORDED = {
     "causal_conv": "e1b19fa5292b",
     "mamba_scan": "3431d021efb5",
     "gated_rms_norm": "636250a46ab3",
+    "delta_rule": "14d0b1e6b59f",
+    "gate_after": "da5066f0e345",
 }
 
 

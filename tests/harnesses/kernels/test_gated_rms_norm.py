@@ -24,6 +24,12 @@ def test_matches_float64(inputs):
     checks.assert_matches_float64(operator, partial(norm_formula, **SETTINGS), *inputs)
 
 
+def test_a_gate_after_the_norm_matches_float64_row_by_row(inputs):
+    after, formula = partial(operator, gate_after=True), partial(norm_formula, **SETTINGS)
+    checks.assert_matches_float64(after, partial(formula, gate_after=True), *inputs)
+    checks.assert_rows_independent(partial(after, weight=inputs[2]), *inputs[:2])
+
+
 def test_layout_is_ignored(inputs):
     checks.assert_layout_ignored(operator, *inputs)
 

@@ -27,6 +27,7 @@ from tests.harnesses.kernels.triton_setup import (  # noqa: F401
 LENGTHS = sized([1, 5], [1, 300, 2, 129])
 HEADS, WIDTH, GROUPS, SIZE = sized((2, 9, 2, 5), (64, 64, 8, 128))
 dtypes = pytest.mark.parametrize("dtype", sized([HALF], [HALF, torch.float32]))
+orders = pytest.mark.parametrize("after", [False, True])
 
 
 def doubles(tensors):
@@ -76,13 +77,15 @@ def test_mamba_scan(dtype):
 
 
 @dtypes
-def test_gated_rms_norm(dtype):
+@orders
+def test_gated_rms_norm(dtype, after):
+    groups = sized(GROUPS, 32 if after else GROUPS)
     rows, width = sized((3, 2 * 21), (300, 4096))
     inputs = random(rows, width, dtype=dtype), random(rows, width, dtype=dtype), random(width)
-    result = gpu.gated_rms_norm(*inputs, 1e-5, GROUPS)
-    checks.assert_close(result, recurrent.norm_formula(*doubles(inputs), 1e-5, GROUPS))
+    result = gpu.gated_rms_norm(*inputs, 1e-5, groups, after)
+    checks.assert_close(result, recurrent.norm_formula(*doubles(inputs), 1e-5, groups, after))
     alone = [misaligned(tensor[-1:]) for tensor in inputs[:2]]
-    checks.assert_same_bits(gpu.gated_rms_norm(*alone, inputs[2], 1e-5, GROUPS), result[-1:])
+    checks.assert_same_bits(gpu.gated_rms_norm(*alone, inputs[2], 1e-5, groups, after), result[-1:])
 
 
 def assert_gradients(backward, formula, inputs, streams, lengths, slack):
@@ -121,13 +124,15 @@ def test_the_convolutions_gradients():
     assert_gradients(gpu.causal_conv_backward, recurrent.conv_formula, inputs, 1, lengths, 1)
 
 
-def test_the_gated_norms_gradients():
+@orders
+def test_the_gated_norms_gradients(after):
+    groups = sized(GROUPS, 32 if after else GROUPS)
     rows, width = sized((34, 2 * 21), (300, 4096))
     grad, *inputs = random(rows, width), random(rows, width), random(rows, width), random(width)
     leaves = [it.requires_grad_() for it in doubles(inputs)]
-    exact = recurrent.norm_formula(*leaves, 1e-5, GROUPS)
+    exact = recurrent.norm_formula(*leaves, 1e-5, groups, after)
     expected = torch.autograd.grad(exact, leaves, grad.double())
-    found = gpu.gated_rms_norm_backward(grad, *map(misaligned, inputs), 1e-5, GROUPS)
+    found = gpu.gated_rms_norm_backward(grad, *map(misaligned, inputs), 1e-5, groups, after)
     for gradient, wanted in zip(found, expected, strict=True):
         assert_right(gradient.to(HALF), wanted)
 
