@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harnesses.common.readout import tensor_digest
-from harnesses.models.architecture import spec_of
 from harnesses.tracing.live import hash_pass
 from harnesses.transformers import coverage, sites
 from harnesses.transformers.head import model_logprobs
@@ -66,7 +65,7 @@ def evidence(
     model: Any, tokens: Tensor, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> str:
     """For `vllm.inspection.explain`. Call it on every rank, under the job's autocast."""
-    spec, digests = spec_of(coverage.unwrap(model).config), dict[str, int]()
+    spec, digests = coverage.text_spec(coverage.unwrap(model)), dict[str, int]()
     for name, tensor in weights:
         rounded = tensor if name.endswith("e_score_correction_bias") else tensor.to(dtype)
         parts = checkpoint_parts(spec.names, name, tensor.shape)

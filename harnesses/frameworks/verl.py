@@ -24,6 +24,7 @@ from harnesses.common.patching import Seams
 from harnesses.frameworks import parity
 from harnesses.frameworks.settings import refuse_settings, slices_for, switch_on_vllm
 from harnesses.limits.models import check_invariant
+from harnesses.limits.transformers import COVERS
 from harnesses.models.architecture import spec_of
 from harnesses.transformers import make_invariant, merged_weights
 from harnesses.transformers.head import fused_head
@@ -40,7 +41,7 @@ class InvariantEngine(FSDPEngineWithLMHead):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         model, engine = self.model_config, self.engine_config
-        check_invariant(spec_of(model.hf_config))
+        check_invariant(spec_of(model.hf_config), COVERS)
         gaps = {
             "Set model.use_liger=false.": model.use_liger,
             "Set model.use_fused_kernels=false: ours are fused too.": model.use_fused_kernels,

@@ -14,7 +14,7 @@ from certify.protocol import Setup
 from harnesses.models.classes import decoder_layers
 from harnesses.transformers.lora import own_modules
 
-COLUMNS = "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"
+COLUMNS = "q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj"
 ROWS = "o_proj", "down_proj"
 ON_HEADS = "q_norm.weight", "k_norm.weight"  # Whole on every rank, which sees only its own heads.
 
@@ -34,7 +34,7 @@ class Meshes:
 
 
 def split_linears(network: Any, spec: ModelSpec, mesh: DeviceMesh) -> None:
-    """Mamba layers, routed experts, and a head that is tied or uneven stay whole."""
+    """Recurrent layers, routed experts, latents, and a head that is tied or uneven stay whole."""
     styles = dict.fromkeys(COLUMNS, ColwiseParallel()) | dict.fromkeys(ROWS, RowwiseParallel())
     if not spec.tied and spec.vocab_size % mesh.size() == 0:
         styles["lm_head"] = ColwiseParallel(output_layouts=Replicate())

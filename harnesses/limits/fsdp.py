@@ -10,6 +10,7 @@ from harnesses.limits.transformers import check_cpu, check_installed, foresee_op
 __all__ = ["check_cpu", "check_installed", "check_model", "check_settings", "foresee_options"]
 
 CHECKPOINTING = "gradient_checkpointing"
+WHOLE_IN_STOCK = "attention sinks", "latent attention"
 CAPABILITIES = replace(
     transformers.CAPABILITIES,
     roles=("training",),
@@ -56,6 +57,12 @@ def check_model(setup: Setup) -> None:
     if tp == 1:
         return
     spec.require_blocks(f"training.layout.tp={tp}")
+    missing = [it for it in spec.needs if it in WHOLE_IN_STOCK]
+    if missing and setup.side.stack != "invariant":
+        raise UsageError(
+            f"Transformers' own forward pass cannot split {missing[0]} by DTensor's TP. Set "
+            "training.layout.tp=1, or training.stack=invariant."
+        )
     mlps = spec.mlp, spec.moe and spec.moe.shared
     sizes = {spec.attention.kv_heads: "key heads"} | {it.width: "MLP channels" for it in mlps if it}
     for size, what in sizes.items():

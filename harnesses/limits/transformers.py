@@ -42,6 +42,22 @@ STOCK_OPTIONS = {
 FULL_ATTENTION_ONLY: frozenset[Feature] = frozenset(
     {"packing", "arrivals", "chunked_prefill", "prefix_cache", "preemption"}
 )
+# Of `ModelSpec.needs`.
+COVERS = (
+    "norms with an offset",
+    "norms after blocks",
+    "scaled embeddings",
+    "scaled attention",
+    "two RoPE tables",
+    "attention sinks",
+    "gated attention",
+    "latent attention",
+    "GeGLU",
+    "clamped SwiGLU",
+    "biased experts",
+    "a gated shared expert",
+    "latent experts",
+)
 CAPABILITIES = Capabilities(
     stacks=("invariant", "stock"),
     dtypes=("bf16", "fp16", "fp32"),
@@ -100,7 +116,7 @@ def check_settings(setup: Setup) -> None:
 def check_model(setup: Setup) -> None:
     unknown.check_settings(setup)
     if setup.side.stack == "invariant":
-        check_invariant(setup.model.spec)
+        check_invariant(setup.model.spec, COVERS)
     elif setup.config.precision.router == "fp64" and setup.model.spec.moe:
         raise UsageError("Stock Transformers has no float64 router. Use precision.router=fp32.")
 

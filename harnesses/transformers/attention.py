@@ -1,5 +1,6 @@
 """Feed Transformers' padded or packed batches to the variable-length attention kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,11 @@ from torch.nn.functional import pad
 
 from harnesses.common.context import Context
 from harnesses.kernels import AttentionBatch, Kernels
-from harnesses.kernels.attention import windowed
-from harnesses.kernels.collectives import gathered
+from harnesses.kernels.attention import options
+from harnesses.kernels.collectives import gathered, shared
 from harnesses.transformers import compat
+from harnesses.transformers.dtypes import cast
+from harnesses.transformers.linears import tp_group
 
 Places = tuple[torch.Tensor, ...]  # Row and column indices into [batch, length].
 PACKING = "cu_seq_lens_q", "seq_idx"
@@ -28,7 +31,24 @@ class Unpadding:
     context: Context | None  # With one, the rest is of the whole batch, over all of its ranks.
 
 
-def find_tokens(kernels: Kernels, inputs: dict[str, Any], context: Context | None) -> Unpadding:
+def describe_batch(
+    kernels: Kernels, context: Context | None, model: Any, args: tuple, kwargs: dict[str, Any]
+) -> Any:
+    """A hook on the base model, which adds `unpadding` to its arguments."""
+    inputs = compat.by_name(model, args, kwargs)
+    if hasattr(model, "language_model") and compat.has_images(inputs):
+        raise ValueError("invariant attention covers text alone: pass no image or video")
+    if (positions := inputs.get("position_ids")) is not None and positions.dim() == 3:
+        if (positions != positions[0]).any():
+            raise ValueError("invariant attention covers text alone: M-RoPE's positions differ")
+        inputs["position_ids"] = positions[0]
+    inputs["unpadding"] = unpadding = _find_tokens(kernels, inputs, context)
+    if positions is None and inputs.get("attention_mask") is not None:
+        inputs["position_ids"] = _positions_of(inputs["attention_mask"], unpadding)
+    return (), inputs
+
+
+def _find_tokens(kernels: Kernels, inputs: dict[str, Any], context: Context | None) -> Unpadding:
     """Read the layout from the keyword arguments of the base model's forward pass."""
     given = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
     rows, new = given.shape[:2]
@@ -86,7 +106,7 @@ def _whole_batch(
     return mask, positions
 
 
-def positions_of(mask: torch.Tensor, unpadding: Unpadding) -> torch.Tensor:
+def _positions_of(mask: torch.Tensor, unpadding: Unpadding) -> torch.Tensor:
     """Count the new tokens' positions over real tokens, where Transformers counts columns."""
     return (mask.bool().cumsum(1) - 1).clamp(min=0)[:, -unpadding.batch.max_queries :]
 
@@ -103,45 +123,66 @@ def invariant_attention(
     dropout: float = 0.0,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
+    s_aux: torch.Tensor | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """Take [batch, heads, length, size], and return [batch, length, heads, size]."""
+    check_causal(dropout, is_causal)
+    sinks = None if s_aux is None else _own_sinks(module, cast(s_aux), unpadding.context)
+
+    def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        rest = options(sliding_window, sinks)
+        return unpadding.kernels.attention(q, k, v, unpadding.batch, scaling, **rest)
+
+    return attend(unpadding, kernel, query, key, value, window=sliding_window), None
+
+
+def check_causal(dropout: float, is_causal: bool | None) -> None:
     if dropout or is_causal is False:
         raise ValueError("invariant attention is causal, and has no dropout")
+
+
+def _own_sinks(module: Any, sinks: torch.Tensor, context: Context | None) -> Any:
+    """Every rank holds all of them."""
+    if group := tp_group(module.q_proj):
+        sinks = shared(sinks, group).chunk(group.size())[group.rank()]
+    return context.own_heads(sinks) if context else sinks
+
+
+def attend(
+    unpadding: Unpadding,
+    kernel: Callable[..., torch.Tensor],
+    query: torch.Tensor,
+    *cached: torch.Tensor,
+    window: int | None = None,
+) -> torch.Tensor:
+    """Call `kernel` on the real tokens. Arguments have heads first, and the result has not."""
     if not (context := unpadding.context):
-        return _attend(unpadding, query, key, value, scaling, sliding_window), None
-    shares = context.attention_inputs(*(it.transpose(0, 2) for it in (query, key, value)))
-    query_share, key, value = (it.transpose(0, 2) for it in shares)
-    attended = _attend(unpadding, query_share, key, value, scaling, sliding_window)
+        return _attend(unpadding, kernel, window, query, *cached)
+    shares = context.attention_inputs(*(it.transpose(0, 2) for it in (query, *cached)))
+    attended = _attend(unpadding, kernel, window, *(it.transpose(0, 2) for it in shares))
     attended = attended.permute(1, 2, 0, 3)
-    return context.to_rows(attended, context.parts(query.shape[1])).permute(2, 0, 1, 3), None
+    return context.to_rows(attended, context.parts(query.shape[1])).permute(2, 0, 1, 3)
 
 
 def _attend(
     unpadding: Unpadding,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    scale: float,
+    kernel: Callable[..., torch.Tensor],
     window: int | None,
+    query: torch.Tensor,
+    *cached: torch.Tensor,
 ) -> torch.Tensor:
-    if window and (dropped := unpadding.key_columns - key.shape[2]) > 0:
+    if window and (dropped := unpadding.key_columns - cached[0].shape[2]) > 0:
         # A sliding cache keeps only its last columns, and the kernel counts from the first key.
         _check_dropped(unpadding, dropped, window)
-        key, value = (pad(it, (0, 0, dropped, 0)) for it in (key, value))
-    if key.shape[2] != unpadding.key_columns:
+        cached = tuple(pad(it, (0, 0, dropped, 0)) for it in cached)
+    if cached[0].shape[2] != unpadding.key_columns:
         raise ValueError("invariant attention needs a cache that grows, such as DynamicCache")
-    queries, keys = unpadding.queries, unpadding.keys
-    attended = unpadding.kernels.attention(
-        *_gather(queries, query),
-        *_gather(keys, key, value),
-        unpadding.batch,
-        scale,
-        **windowed(window),
-    )
-    rows, heads, length, size = query.shape
+    queries = unpadding.queries
+    attended = kernel(*_gather(queries, query), *_gather(unpadding.keys, *cached))
+    rows, _, length, _ = query.shape
     if len(attended) < rows * length:
-        output = attended.new_zeros(rows * length, heads, size)
+        output = attended.new_zeros(rows * length, *attended.shape[1:])
         attended = output.index_copy(0, queries[0] * length + queries[1], attended)
     return attended.unflatten(0, (rows, length))
 

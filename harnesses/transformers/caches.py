@@ -10,7 +10,7 @@ from transformers import DynamicCache, DynamicLayer
 from harnesses.transformers import compat
 
 # One sequence's keys and values, layer after layer, each [tokens, heads, size], and then the two
-# states of each Mamba layer. It may be empty.
+# states of each recurrent layer. It may be empty.
 Keys = list[torch.Tensor]
 PREFIX_TOKENS = 8192
 
@@ -30,7 +30,7 @@ class BatchCache:
         self.mask = self.mask.to(network.device)
         kinds = getattr(network.config, "layer_types", None) or [""] * len(self.cache.layers)
         self.attending = [i for i, it in enumerate(self.cache.layers) if type(it) is DynamicLayer]
-        self.recurrent = [i for i, kind in enumerate(kinds) if kind in compat.MAMBA_LAYERS]
+        self.recurrent = [i for i, kind in enumerate(kinds) if kind in compat.RECURRENT_LAYERS]
         if any(rows):
             self._restore(rows)
 
@@ -44,15 +44,17 @@ class BatchCache:
         for layer in self.attending:
             self.cache.update(next(tensors).transpose(1, 2), next(tensors).transpose(1, 2), layer)
         for layer in self.recurrent:
-            compat.set_mamba_states(self.cache.layers[layer], next(tensors), next(tensors))
-            compat.count_mamba_columns(self.cache.layers[layer], self.mask.shape[1])
+            compat.set_recurrent_states(self.cache.layers[layer], next(tensors), next(tensors))
+            compat.count_recurrent_columns(self.cache.layers[layer], self.mask.shape[1])
 
     def row(self, index: int) -> Keys:
         columns = self.mask[index].nonzero()[:, 0]
         layers = self.cache.layers
         tensors = (it for i in self.attending for it in (layers[i].keys, layers[i].values))
         keys = [tensor[index].transpose(0, 1).index_select(0, columns) for tensor in tensors]
-        return keys + [it[index] for i in self.recurrent for it in compat.mamba_states(layers[i])]
+        return keys + [
+            it[index] for i in self.recurrent for it in compat.recurrent_states(layers[i])
+        ]
 
     def keep(self, rows: Sequence[int]) -> None:
         indices = torch.tensor(rows, device=self.mask.device)

@@ -25,16 +25,27 @@ _seams = Seams(
 )
 
 ATTENTION = "certify_invariant"
-MAMBA_LAYERS = ("linear_attention", "mamba")  # In `layer_types`. The second is the older name.
+RECURRENT_LAYERS = ("linear_attention", "mamba")  # In `layer_types`. The second is the older name.
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
+DELTA_PROJECTIONS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
 # The end of a module's class name, and the attributes that our forward pass for it reads.
 MODULE_KINDS = {
-    "RMSNorm": ("weight", "variance_epsilon"),
+    "RMSNorm": ("weight",),
+    "ScaledWordEmbedding": ("weight", "embed_scale"),
     "RotaryEmbedding": (),
     "Mamba2Mixer": ("in_proj", "conv1d", "A_log", "D", "dt_bias", "norm", "out_proj", "layer_idx"),
+    "GatedDeltaNet": (*DELTA_PROJECTIONS, "conv1d", "A_log", "dt_bias", "norm", "out_proj"),
     "MLP": ("up_proj", "down_proj"),
     "TopKRouter": ("weight", "top_k"),
     "Experts": ("down_proj",),
+    # Their names do not tell these apart: see `_by_parts`.
+    "GatedAttention": ("q_norm", "k_norm", "head_dim", "scaling", "attention_dropout", "layer_idx"),
+    "LatentAttention": (
+        *("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_head_dim", "num_heads"),
+        *("kv_a_proj_with_mqa", "kv_a_layernorm", "attention_dropout", "layer_idx"),
+    ),
+    "SharedGateMoE": ("gate", "experts", "shared_expert"),
+    "RoutedMoE": ("router", "experts"),
 }
 
 
@@ -64,11 +75,45 @@ def module_kind(module: torch.nn.Module) -> str | None:
     if is_one_of(module, torch.nn.Linear):
         return "Linear"
     name = type(module).__name__.replace("NaiveMoe", "Experts")  # The first is the older name.
-    for kind, attributes in MODULE_KINDS.items():
-        if name.lower().endswith(kind.lower()):
-            _seams.require(module, *attributes)
-            return kind
-    return None
+    by_name = (kind for kind in MODULE_KINDS if name.lower().endswith(kind.lower()))
+    if kind := _by_parts(name, module._modules) or next(by_name, None):
+        _seams.require(module, *MODULE_KINDS[kind])
+    return kind
+
+
+def _by_parts(name: str, parts: dict[str, Any]) -> str | None:
+    if "kv_b_proj" in parts:
+        return "LatentAttention"
+    if "q_proj" in parts and parts["q_proj"].out_features == 2 * parts["o_proj"].in_features:
+        return "GatedAttention"
+    if "shared_expert_gate" in parts:
+        return "SharedGateMoE"
+    return "RoutedMoE" if name.endswith("MLP") and "experts" in parts else None
+
+
+def norm_epsilon(norm: Any, offset: bool) -> float:
+    """Its name differs between the norms that add 1 to their weight and those that do not."""
+    name = "eps" if offset else "variance_epsilon"
+    _seams.require(norm, name)
+    return getattr(norm, name)
+
+
+def is_transposed(experts: Any) -> bool:
+    """Whether its weights are [experts, inputs, outputs]."""
+    return getattr(experts, "is_transposed", False)
+
+
+def decoder(model: Any) -> Any:
+    """The module that holds the layers, which a multimodal model has beside its encoders."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def has_images(inputs: dict[str, Any]) -> bool:
+    """Or videos, as pixels, already encoded, or marked among the tokens."""
+    pixels = (value for name, value in inputs.items() if name.startswith("pixel_values"))
+    given = *pixels, *(inputs.get("mm_encoder_outputs") or {}).values()
+    marks = (inputs.get(name) for name in ("token_type_ids", "mm_token_type_ids"))
+    return any(it is not None for it in given) or any(it is not None and it.any() for it in marks)
 
 
 def cache_of(inputs: dict[str, Any]) -> Any:
@@ -83,17 +128,17 @@ def by_name(model: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-def mamba_states(layer: Any) -> Any:
+def recurrent_states(layer: Any) -> Any:
     """The convolution's and the scan's state in a layer of a cache, or None before any pass."""
     _seams.require(layer, "has_previous_state", "conv_states", "recurrent_states")
     if getattr(layer, "record_past", False):
-        raise ValueError("the invariant Mamba layer keeps no past states to roll back to")
+        raise ValueError("an invariant recurrent layer keeps no past states to roll back to")
     held = layer.conv_states, layer.recurrent_states, layer.has_previous_state
     conv, scan, started = held if _has_one_state(layer) else (it[0] for it in held)
     return (conv, scan) if started else None
 
 
-def set_mamba_states(layer: Any, conv: torch.Tensor, scan: torch.Tensor) -> None:
+def set_recurrent_states(layer: Any, conv: torch.Tensor, scan: torch.Tensor) -> None:
     layer.lazy_initialization(conv, scan)
     if _has_one_state(layer):
         layer.conv_states, layer.recurrent_states, layer.has_previous_state = conv, scan, True
@@ -113,10 +158,18 @@ def modernise(model: Any) -> None:
         if _chooses_experts(block):
             block.gate.top_k, block.gate.forward = block.top_k, partial(_score_and_choose, block)
             block.route_tokens_to_experts = _ids_and_probs
-        elif vars(block).get("block_type") == "mamba" and not hasattr(block, "passes_inputs"):
+        elif (mixer := _recurrent_mixer(block)) and not hasattr(block, "passes_inputs"):
             block.passes_inputs = True
             block.register_forward_pre_hook(_pack_inputs, with_kwargs=True)
-            block.mixer.register_forward_pre_hook(_unpack_inputs, with_kwargs=True)
+            mixer.register_forward_pre_hook(_unpack_inputs, with_kwargs=True)
+
+
+def _recurrent_mixer(block: Any) -> Any:
+    """Of a decoder layer that has one, and says so as older releases do."""
+    if vars(block).get("block_type") == "mamba":
+        return block.mixer
+    older = vars(block).get("layer_type") == "linear_attention"
+    return block._modules.get("linear_attn") if older else None
 
 
 def _chooses_experts(block: Any) -> bool:
@@ -140,14 +193,15 @@ def _ids_and_probs(routed: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]
 
 def _pack_inputs(block: Any, args: tuple, inputs: dict[str, Any]) -> Any:
     """The block hands its mixer only the cache and the mask, which ours does not read."""
-    return args, (inputs | {"attention_mask": inputs} if is_replaced(block.mixer) else inputs)
+    ours = is_replaced(_recurrent_mixer(block))
+    return args, (inputs | {"attention_mask": inputs} if ours else inputs)
 
 
 def _unpack_inputs(mixer: Any, args: tuple, inputs: dict[str, Any]) -> Any:
     return args, (inputs | inputs["attention_mask"] if is_replaced(mixer) else inputs)
 
 
-def count_mamba_columns(layer: Any, columns: int) -> None:
+def count_recurrent_columns(layer: Any, columns: int) -> None:
     """In newer releases, a cache's length is that of its first layer, of whatever kind."""
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.add_(columns)
@@ -212,13 +266,14 @@ def drop_hub_kernels(model: Any) -> None:
 
 def use_attention(model: Any, attention: Callable[..., Any]) -> None:
     """With no mask function registered under its name, Transformers builds no mask for it."""
-    _seams.require(model.config, "_attn_implementation")
+    config = model.config.get_text_config()
+    _seams.require(config, "_attn_implementation")
     transformers.AttentionInterface.register(ATTENTION, attention)
-    model.config._attn_implementation = ATTENTION
+    config._attn_implementation = ATTENTION
 
 
 def has_attention(model: Any) -> bool:
-    return model.config._attn_implementation == ATTENTION
+    return model.config.get_text_config()._attn_implementation == ATTENTION
 
 
 def let_rotary_be_a_function(model: Any) -> None:
@@ -241,10 +296,20 @@ def let_rotary_be_a_function(model: Any) -> None:
     modeling.apply_rotary_pos_emb = apply
 
 
-def rebuild_rotary(model: Any, device: torch.device) -> None:
-    """A model made on the meta device has no values in its rotary buffers."""
-    _seams.require(model.base_model, "rotary_emb")
-    model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config).to(device)
+def rebuild_buffers(model: Any, device: torch.device) -> None:
+    """A model made on the meta device has no values in the buffers that no checkpoint holds."""
+    base, embeddings = model.base_model, model.get_input_embeddings()
+    if hasattr(base, "rotary_emb"):
+        base.rotary_emb = type(base.rotary_emb)(model.config).to(device)
+    if module_kind(embeddings) == "ScaledWordEmbedding":
+        _seams.require(embeddings, "scalar_embed_scale")
+        embeddings.embed_scale = torch.tensor(embeddings.scalar_embed_scale, device=device)
+
+
+def is_widened(model: Any, path: str, dtype: torch.dtype) -> bool:
+    """Whether Transformers' loader keeps this module in float32 when it is asked for `dtype`."""
+    kept = model._keep_in_fp32_modules or ()
+    return dtype == torch.float16 and path.rpartition(".")[2] in kept
 
 
 def may_be_adapted(linear: Any) -> bool:

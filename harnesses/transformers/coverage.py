@@ -9,18 +9,22 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from certify.core.spec import ModelSpec
 from harnesses.common import forwards
 from harnesses.common.forwards import is_one_of, is_replaced, origin
+from harnesses.models.architecture import spec_of
 from harnesses.transformers import compat, lora
 
 WRAPPERS = nn.parallel.DistributedDataParallel, FullyShardedDataParallel, CheckpointWrapper
 PARTS = nn.Linear, nn.Embedding, nn.Conv1d, nn.SiLU, nn.Identity, nn.ModuleList
 TP_PARTS = nn.Linear, nn.Embedding
-# The classes that these may come from, by the start of their full names.
+# The classes that these may come from beside the model's own, by the start of their full names.
 KNOWN = (
-    "transformers.models.",
     "transformers.activations.",
     *(origin(kind) for kind in (*WRAPPERS, *PARTS)),
+    # A recurrent layer's gated norm, of which we read only the weight.
+    "transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated",
+    "fla.modules.fused_norm_gate.FusedRMSNormGated",
 )
 LORA_MODEL = "peft.tuners.lora.model.LoraModel"
 
@@ -33,15 +37,30 @@ def unwrap(model: Any) -> Any:
     return unwrap(tuner.model) if tuner and adapted else model
 
 
+def text_spec(model: Any) -> ModelSpec:
+    return spec_of(model.config.get_text_config())
+
+
+def text_modules(model: Any) -> Iterator[tuple[str, Any]]:
+    """Without a multimodal model's encoders, which no pass on text calls."""
+    base, decoder = unwrap(model.base_model), compat.decoder(model)
+    multimodal = "language_model" in base._modules
+    encoders = [it for it in base.children() if multimodal and it is not decoder]
+    unused = {module for encoder in encoders for module in encoder.modules()}
+    return ((path, it) for path, it in lora.own_modules(model) if it not in unused)
+
+
 def uncovered(model: Any) -> Iterator[str]:
     """The modules of an unwrapped model that the kernels can neither replace nor leave alone."""
     if not isinstance(model, PreTrainedModel):
         yield forwards.unknown("", model)
         return
-    for path, module in lora.own_modules(model):
+    home = origin(type(unwrap(model.base_model))).rpartition(".")[0]
+    known = (*KNOWN, f"{home}.") if home.startswith("transformers.models.") else KNOWN
+    for path, module in text_modules(model):
         if lora.is_wrapper(module):
             yield from lora.uncovered(path, module)
-        elif module is not model and not origin(type(module)).startswith(KNOWN):
+        elif module is not model and not origin(type(module)).startswith(known):
             yield forwards.unknown(path, module)
         elif isinstance(module, nn.Linear) and compat.may_be_adapted(module):
             yield forwards.patched_over(path)
@@ -64,7 +83,7 @@ def lost(model: Any) -> Iterator[str]:
     if found := list(uncovered(model)):
         yield from found
         return
-    for path, module in lora.own_modules(model):
+    for path, module in text_modules(model):
         if (compat.module_kind(module) or lora.is_wrapper(module)) and not is_replaced(module):
             yield forwards.lacking(path)
     if not compat.has_attention(model):

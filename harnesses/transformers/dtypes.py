@@ -7,6 +7,7 @@ from torch import Tensor
 
 from certify.core.spec import ModelSpec
 from harnesses.common.forwards import autocast_dtype
+from harnesses.transformers import compat
 from harnesses.transformers.coverage import unwrap
 
 
@@ -19,7 +20,7 @@ def cast(weight: Any) -> Any:
 
 def follow_dtypes(model: Any, spec: ModelSpec) -> None:
     """Keep the residual stream in the dtype that the layers compute in."""
-    base = model.base_model
+    base = compat.decoder(model)
     model.get_input_embeddings().register_forward_hook(_cast_embeddings)
     for module in *base.layers, getattr(base, spec.names.final_norm):
         unwrap(module).register_forward_pre_hook(_narrow)

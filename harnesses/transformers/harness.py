@@ -79,8 +79,8 @@ class TransformersHarness(TorchHarness):
         by_position = "position_ids" in arguments and can_rearrange(self.architecture)
         self.prefixes = PrefixCache() if by_position else None
         if self.prefixes is None:
-            # The invariant Mamba layer skips padding, so its rows can be moved, though not cut.
-            movable = self.invariant and self.spec.mamba
+            # An invariant recurrent layer skips padding, so its rows can be moved, though not cut.
+            movable = self.invariant and self.spec.recurrent
             lost = {"prefix_cache"} if movable else limits.FULL_ATTENTION_ONLY
             if self.invariant:  # Packing needs no cache.
                 lost = lost - {"packing"}

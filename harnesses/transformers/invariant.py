@@ -1,24 +1,31 @@
 """Install the invariant kernels into one Transformers model."""
 
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from certify.core.spec import ModelSpec, MoE
-from harnesses.common import mamba
+from certify.core.spec import LatentAttention, ModelSpec
+from harnesses.common import delta, mamba
 from harnesses.common.context import Context
 from harnesses.common.forwards import as_rows, refuse, replace_forward
 from harnesses.kernels import Kernels
-from harnesses.kernels.route import router_logits
 from harnesses.limits.models import check_invariant
-from harnesses.models.architecture import rotary_table, spec_of
+from harnesses.limits.transformers import COVERS
 from harnesses.transformers import compat, coverage, lora
-from harnesses.transformers.attention import find_tokens, invariant_attention, positions_of
+from harnesses.transformers.attention import describe_batch, invariant_attention
 from harnesses.transformers.dtypes import cast, follow_dtypes
+from harnesses.transformers.gated import gated_attention
+from harnesses.transformers.latent import Latent
 from harnesses.transformers.linears import Linears
-from harnesses.transformers.mamba import MambaMixer
+from harnesses.transformers.moe import Mixture
+from harnesses.transformers.recurrent import Recurrent
+from harnesses.transformers.rotary import Rotary
+
+# For each kind of module: its forward pass, and the operators that it calls.
+Passes = dict[str, tuple[Callable[..., Any], Sequence[str]]]
 
 
 def make_invariant(
@@ -27,11 +34,13 @@ def make_invariant(
     """Make a causal language model's logits independent of batching, padding and caching.
 
     It changes this model alone, in place, and leaves its parameters and their names as they are,
-    except that a hybrid's routers take the model's dtype. A module that the kernels do not cover
+    except that float32 routers take the model's dtype. A module that the kernels do not cover
     raises `ValueError`: here, or in the next forward pass if it is added later.
 
     Models agree whatever their TP if they share `slices`, a common multiple of their TP sizes. The
     default is this model's own size. `expert_slices` is the other side's expert TP size.
+
+    A multimodal model's encoders stay as they are, and a pass with images raises.
 
     Each rank of `context_group` passes its own run of the columns of a batch, in rank order.
     """
@@ -63,28 +72,27 @@ def install(
     compat.check_version()
     compat.modernise(model)
     refuse(coverage.uncovered(model))
-    check_invariant(spec := spec_of(model.config))
+    check_invariant(spec := coverage.text_spec(model), COVERS)
     refuse(coverage.tensor_parallel(model))
     compat.drop_hub_kernels(model)
     context = Context(context_group) if context_group and context_group.size() > 1 else None
-    forwards = Forwards(kernels, model.config, spec, expert_slices, router_dtype, context)
-    linear = Linears(kernels, slices).forward
-    by_kind: dict[str, Any] = {
-        "Linear": (partial(linear, False), ["linear"]),
-        "RowParallel": (partial(linear, True), ["row_parallel_linear"]),
-        "RMSNorm": (forwards.rms_norm, ["rms_norm"]),
-        "RotaryEmbedding": (forwards.rotary, ["rope"]),
-        "MLP": (forwards.mlp, ["swiglu" if spec.gated else "squared_relu"]),
-        "Mamba2Mixer": (MambaMixer(kernels, spec).forward, mamba.OPERATORS),
-        "TopKRouter": (forwards.router, ["route"]),
-        "Experts": (forwards.experts, ["experts", "combine"]),
-    }
-    if spec.moe and spec.moe.router == "sigmoid":
-        _narrow_routers(model)
+    describe = partial(describe_batch, kernels, context)
+    model.base_model.register_forward_pre_hook(describe, with_kwargs=True)
+    by_kind = _passes(kernels, model.config.get_text_config(), spec, slices)
+    if spec.moe:
+        mixture = Mixture(kernels, spec.moe, expert_slices, router_dtype)
+        model.base_model.register_forward_pre_hook(mixture.note_request, with_kwargs=True)
+        by_kind |= {
+            "TopKRouter": (mixture.router, ["route"]),
+            "Experts": (mixture.experts, ["experts", "combine"]),
+            "SharedGateMoE": (mixture.with_shared_gate, ["sigmoid_gate"]),
+            "RoutedMoE": (_as_written, []),
+        }
+    _narrow(model, spec)
     if spec.rope:
         compat.let_rotary_be_a_function(model)
     operators = {"attention"}
-    for name, module in lora.own_modules(model):
+    for name, module in coverage.text_modules(model):
         if lora.is_wrapper(module):
             lora.install(module)
         kind = compat.module_kind(module)
@@ -95,97 +103,68 @@ def install(
             replace_forward(module, forward)
             operators.update(called)
     compat.use_attention(model, invariant_attention)
-    model.base_model.register_forward_pre_hook(forwards.describe_batch, with_kwargs=True)
     follow_dtypes(model, spec)
     return operators
 
 
-def _narrow_routers(model: Any) -> None:
-    """Megatron keeps a router's weight in the model's dtype, and newer Transformers in float32."""
+def _passes(kernels: Kernels, config: Any, spec: ModelSpec, slices: int | None) -> Passes:
+    dense, recurrent = Dense(kernels, spec), Recurrent(kernels, spec)
+    linear, mlp = Linears(kernels, slices).forward, spec.mlp or (spec.moe and spec.moe.shared)
+    passes: Passes = {
+        "Linear": (partial(linear, False), ["linear"]),
+        "RowParallel": (partial(linear, True), ["row_parallel_linear"]),
+        "RMSNorm": (dense.rms_norm, ["rms_norm"]),
+        "ScaledWordEmbedding": (dense.embedding, []),
+        "RotaryEmbedding": (Rotary(kernels, config).forward, ["rope"]),
+        "GatedAttention": (gated_attention, ["sigmoid_gate"]),
+        "Mamba2Mixer": (recurrent.mamba, mamba.OPERATORS),
+        "GatedDeltaNet": (recurrent.delta_rule, delta.OPERATORS),
+    }
+    if mlp:
+        passes["MLP"] = partial(dense.mlp, mlp.activation), [mlp.activation]
+    for block in spec.blocks(LatentAttention)[:1]:
+        passes["LatentAttention"] = Latent(kernels, block).forward, []
+    return passes
+
+
+def _as_written(module: Any, *args: Any) -> Any:
+    """It only calls its parts, but a hub kernel in its place would not."""
+    return type(module).forward(module, *args)
+
+
+def _narrow(model: Any, spec: ModelSpec) -> None:
+    """Transformers widens sigmoid routers, and some norms. Other engines keep the model's dtype."""
     dtype = model.get_input_embeddings().weight.dtype
-    for module in model.modules():
-        if compat.module_kind(module) == "TopKRouter":
+    for path, module in coverage.text_modules(model):
+        kind = compat.module_kind(module)
+        router = kind == "TopKRouter" and spec.moe and spec.moe.router == "sigmoid"
+        if router or (kind == "RMSNorm" and compat.is_widened(model, path, dtype)):
             module.weight.data = module.weight.data.to(dtype)
 
 
 @dataclass
-class Forwards:
-    """A forward pass for each kind of module, on the module's own parameters."""
-
+class Dense:
     kernels: Kernels
-    config: Any
     spec: ModelSpec
-    expert_slices: int
-    router_dtype: torch.dtype
-    context: Context | None
-    tables: dict[torch.device, torch.Tensor] = field(default_factory=dict)
-    asked_for_router_logits: bool = False
 
-    @cached_property
-    def moe(self) -> MoE:
-        return self.spec.blocks(MoE)[0]
-
-    def describe_batch(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        inputs = compat.by_name(model, args, kwargs)
-        inputs["unpadding"] = unpadding = find_tokens(self.kernels, inputs, self.context)
-        if inputs.get("position_ids") is None and inputs.get("attention_mask") is not None:
-            inputs["position_ids"] = positions_of(inputs["attention_mask"], unpadding)
-        usual = getattr(self.config, "output_router_logits", False)
-        self.asked_for_router_logits = inputs.get("output_router_logits", usual)
-        return (), inputs
+    def embedding(self, module: Any, ids: torch.Tensor) -> torch.Tensor:
+        rows = cast(torch.nn.Embedding.forward(module, ids))
+        return rows * torch.tensor(self.spec.embedding_scale, dtype=rows.dtype, device="cpu").item()
 
     def rms_norm(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        weight = module.weight
+        if x.dim() == 4 and x.stride(1) < x.stride(2):  # A tracer expects token after token.
+            return self.rms_norm(module, x.transpose(1, 2)).transpose(1, 2)
+        weight, offset = module.weight, self.spec.norm_offset
         if x.itemsize > weight.itemsize:
             raise ValueError(
                 f"A norm in {weight.dtype} got {x.dtype}, so a sum before it was not rounded. "
                 "Give FSDP2 an output_dtype only on whole decoder layers and on the model."
             )
-        y = self.kernels.rms_norm(as_rows(cast(x)), cast(weight), module.variance_epsilon)
+        weight = 1 + cast(weight).float() if offset else cast(weight)
+        y = self.kernels.rms_norm(as_rows(cast(x)), weight, compat.norm_epsilon(module, offset))
         return y.reshape(x.shape)
 
-    def rotary(self, module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[Any, None]:
-        if x.device not in self.tables:
-            self.tables[x.device] = rotary_table(self.config, x.device)
-        table, positions = self.tables[x.device], position_ids.expand(x.shape[:2]).flatten()
-
-        def rotate(heads: torch.Tensor) -> torch.Tensor:
-            rotated = self.kernels.rope(heads.transpose(1, 2).flatten(0, 1), positions, table)
-            return rotated.unflatten(0, x.shape[:2]).transpose(1, 2)
-
-        return rotate, None
-
-    def mlp(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        if hasattr(module, "gate_proj"):
-            activated = self.kernels.swiglu(
-                as_rows(module.gate_proj(x)), as_rows(module.up_proj(x))
-            )
-        else:
-            activated = self.kernels.squared_relu(as_rows(module.up_proj(x)))
+    def mlp(self, activation: str, module: Any, x: torch.Tensor) -> torch.Tensor:
+        gate = [] if activation == "squared_relu" else [module.gate_proj(x)]
+        activated = getattr(self.kernels, activation)(*map(as_rows, [*gate, module.up_proj(x)]))
         return module.down_proj(activated.unflatten(0, x.shape[:-1]))
-
-    def router(self, module: Any, x: torch.Tensor, **forced: torch.Tensor) -> tuple[Any, ...]:
-        rows, weight, options = as_rows(x), _weight(module), dict[str, Any](forced)
-        if self.moe.router == "sigmoid":
-            options["sigmoid_bias"] = module.e_score_correction_bias
-            options |= {"scale": self.moe.scale, **self.moe.grouping}
-        choice = module.top_k, self.moe.normalize, self.router_dtype
-        probs, ids = self.kernels.route(rows, weight, *choice, **options)
-        # A checkpointed layer must be recomputed as it ran, whatever later passes asked for.
-        wanted = self.asked_for_router_logits or torch.is_grad_enabled()
-        logits = router_logits(rows, weight, torch.float32) if wanted else None
-        return compat.router_output(module, probs, ids, logits)
-
-    def experts(
-        self, module: Any, x: torch.Tensor, ids: torch.Tensor, probs: torch.Tensor
-    ) -> torch.Tensor:
-        first = "gate_up_proj" if self.spec.gated else "up_proj"
-        rest: list[Any] = [_weight(module, first), _weight(module, "down_proj")]
-        # A replacement for `experts` need take no other argument than a model needs.
-        rest += [self.moe.activation] * (self.moe.activation != "swiglu")
-        slices = {"slices": self.expert_slices} if self.expert_slices > 1 else {}
-        return self.kernels.combine(self.kernels.experts(x, ids, probs, *rest, **slices))
-
-
-def _weight(module: Any, name: str = "weight") -> torch.Tensor:
-    return lora.merged(module, name, cast)

@@ -1,7 +1,7 @@
 """The invariant forward pass of a linear, which may have an adapter, or DTensor's TP."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from harnesses.common.forwards import as_rows
 from harnesses.kernels import Kernels
-from harnesses.kernels.collectives import shared
 from harnesses.kernels.partials import Exchange
 from harnesses.transformers import lora
 from harnesses.transformers.dtypes import cast
@@ -57,16 +56,28 @@ class Linears:
                 "and by RowwiseParallel for o_proj, down_proj and out_proj."
             )
         group = mesh.get_group()
-        if factors:  # They are whole on every rank.
-            factors = factors.map(partial(shared, group=group))
-            a, b = factors.a.chunk(group.size(), 1), factors.b.chunk(group.size())
-            own: Any = {"a": a[group.rank()]} if across_k else {"b": b[group.rank()]}
-            factors = replace(factors, **own)
+        factors = factors and factors.shard(group, across_k)
         rows = x.to_local(grad_placements=None if across_k else [Partial()])
         parameters = weight.to_local(), None if bias is None else bias.to_local()
         kernel = self._kernel(row_parallel, group if across_k else None)
         y = _apply(kernel, rows, *parameters, factors)
         return DTensor.from_local(y, mesh, [Replicate() if across_k else columns])
+
+
+def tp_group(linear: Any) -> Any:
+    """The ranks that its outputs are dealt to, if it is column-parallel."""
+    weight = linear.weight
+    return weight.device_mesh.get_group() if isinstance(weight, DTensor) else None
+
+
+def own_rows(linear: Any) -> Tensor:
+    """This rank's rows of the weight, with any adapter merged in, for a block that reads it."""
+    linear = linear.get_base_layer() if lora.is_wrapper(linear) else linear
+    weight = cast(linear.weight)
+    factors = lora.factors(linear, "weight", lambda it: it.to(weight.dtype))
+    if group := tp_group(linear):
+        weight, factors = weight.to_local(), factors and factors.shard(group, across_k=False)
+    return factors.merged(weight) if factors else weight
 
 
 def _apply(

@@ -56,8 +56,7 @@ def empty_model(model: Model, dtype: torch.dtype, device: torch.device, **option
     """A model whose parameters are still on the meta device."""
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(read_architecture(model), dtype=dtype, **options)
-    if model.spec.rope:
-        compat.rebuild_rotary(network, device)
+    compat.rebuild_buffers(network, device)
     return network
 
 
@@ -109,7 +108,7 @@ def checkpoint_parts(
     """The names and shapes of the tensors that lie end to end in one parameter."""
     name = re.sub(r"^model\b", names.root, name).replace(".router.", f".{names.router}.")
     owner, _, leaf = names.stored(name).rpartition(".")
-    if not owner.endswith(".experts"):
+    if names.transposed_experts or not owner.endswith(".experts"):
         return [(names.stored(name), shape)]
     if names.stacked_experts:
         stack = names.stacked_experts[leaf == "down_proj"]

@@ -4,7 +4,7 @@ Generation gets that very weight, so it needs no adapter kernels, and nothing is
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,11 @@ from torch import Tensor
 
 from harnesses.common.forwards import origin, replace_forward
 from harnesses.kernels import grouped_linear
+from harnesses.kernels.collectives import shared
 from harnesses.kernels.dispatch import backend
 from harnesses.kernels.gradients import differentiable
+from harnesses.kernels.linear import linear_backward
+from harnesses.transformers import compat
 
 LINEAR, PARAMETER = (f"peft.tuners.lora.layer.{name}" for name in ("Linear", "ParamWrapper"))
 ADAPTERS = "certify_adapters"  # On an adapted module: PEFT's wrapper for each of its parameters.
@@ -30,6 +33,13 @@ class Factors:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Factors":
         return Factors(change(self.a), change(self.b), self.scale)
 
+    def shard(self, group: Any, across_k: bool) -> "Factors":
+        """Of this tensor-parallel rank's part of the weight. Every rank holds them whole."""
+        whole = self.map(lambda it: shared(it, group))
+        if across_k:
+            return replace(whole, a=whole.a.chunk(group.size(), 1)[group.rank()])
+        return replace(whole, b=whole.b.chunk(group.size())[group.rank()])
+
     def merged(self, weight: Tensor) -> Tensor:
         """All three have one dtype. The product, the scale and the sum are float32, rounded once.
 
@@ -37,7 +47,7 @@ class Factors:
         """
         a, b = self.a.mT.contiguous(), (-self.b).contiguous()  # Subtracting zero keeps a -0.
         if b.dim() == 2:
-            product = backend(b).matmul(b, a, None, torch.float32)
+            product = differentiable(backend(b).matmul, linear_backward, b, a, None, torch.float32)
         else:
             offsets = torch.arange(len(b) + 1, dtype=torch.int32, device=b.device) * b.shape[1]
             product = grouped_linear(b.flatten(0, 1).float(), a.float(), offsets)
@@ -117,6 +127,8 @@ def factors(module: Any, name: str, fetch: Callable[[Tensor], Tensor]) -> Factor
     if origin(type(wrapper)) == PARAMETER:
         count = wrapper.num_experts
         a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+        if compat.is_transposed(module):
+            a, b = b.mT, a.mT
     return Factors(a, b, wrapper.scaling[adapter])
 
 
@@ -136,7 +148,7 @@ def uncovered(path: str, wrapper: Any) -> Iterator[str]:
         and not type(base).__name__.lower().endswith(("router", "experts")),
         "this release of PEFT on experts": stacked
         and wrapper.get_param().dim() == 3
-        and not getattr(wrapper, "_did_swap_in_out_features", False),
+        and getattr(wrapper, "_did_swap_in_out_features", False) == compat.is_transposed(base),
     }
     for adapter in adapters:
         parts = wrapper.lora_A[adapter], wrapper.lora_B[adapter]

@@ -134,8 +134,11 @@ class Reference:
 
         def measure(point: tuple[int, str], exact: Tensor) -> None:
             (layer, name), operator = point, operators[point]
-            if name == "expert_down" or (name == "moe" and (layer, "expert_down") not in trainer):
+            combines = operator == "combine" and (layer, "expert_down") not in trainer
+            if name == "expert_down" or combines:
                 operator = "experts"
+            elif name == "attention":  # Stock shows it only after a gate, or from expanded latents.
+                operator = "attention"
             pair = trainer[point], stock.pop(point)
             inside = layer if layer < len(self.spec.layers) else None
             errors.append(OperatorErrors(operator, inside, *_row_errors(name, exact, *pair)))

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from certify.core.spec import ModelSpec
 from harnesses.tracing.fused import unfuse
-from harnesses.tracing.hashes import tensors
 from harnesses.tracing.points import Site
 from harnesses.tracing.tracer import modules_of
 from harnesses.tracing.values import Values, by_expert
@@ -21,7 +20,9 @@ from harnesses.transformers import sites
 
 Listener = Callable[[tuple[int, str], Tensor], None]
 # Those of a trainer are inside kernels, which the tracer sees without a site.
-SITES = SimpleNamespace(LAYER=sites.LAYER | {"mixer.norm": Site(("scan", None))}, HEAD=sites.HEAD)
+SCANS = dict.fromkeys(("mixer.norm", "linear_attn.norm"), Site(("scan", None)))
+EXPERTS = Site(outputs=("expert_down",))
+SITES = SimpleNamespace(LAYER=sites.LAYER | SCANS, HEAD=sites.HEAD, variants=sites.variants)
 
 
 class Retrace:
@@ -32,18 +33,18 @@ class Retrace:
         for path, module, layer, site in modules_of(network, spec, SITES):
             if path.endswith(".experts"):
                 module.register_forward_pre_hook(partial(self._route, layer))
-                module.register_forward_hook(partial(self._leave, layer, ("expert_down",)))
+                module.register_forward_hook(partial(self._leave, layer, EXPERTS))
             if site and site.outputs != ("route",) and hasattr(module, site.needs or "forward"):
                 module.register_forward_pre_hook(partial(self._enter, layer, site.inputs))
-                module.register_forward_hook(partial(self._leave, layer, site.outputs))
+                module.register_forward_hook(partial(self._leave, layer, site))
 
     def _enter(self, layer: int, names: tuple[str | None, ...], module: Any, inputs: Any) -> None:
         for name, value in zip(names, inputs, strict=False):
             if name:
                 self._replace((layer, name), value)
 
-    def _leave(self, layer: int, names: tuple[str, ...], module: Any, _: Any, result: Any) -> None:
-        for name, value in zip(names, tensors(result), strict=False):
+    def _leave(self, layer: int, site: Site, module: Any, _: Any, result: Any) -> None:
+        for name, value in zip(site.outputs, site.results(result), strict=False):
             for part, columns in unfuse(self.spec, 1, name, value).items():
                 self._replace((layer, part), columns)
 

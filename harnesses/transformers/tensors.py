@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from harnesses.models.architecture import spec_of
 from harnesses.transformers import coverage, lora
 from harnesses.transformers.loading import checkpoint_parts
 
@@ -106,7 +105,7 @@ def trained_views(network: Any, dtype: torch.dtype | None, device: torch.device)
             module.reshard()
         if lora.is_wrapper(module):
             lora.register(module)
-    source, names = Source(dtype, device), spec_of(network.config).names
+    source, names = Source(dtype, device), coverage.text_spec(network).names
     return {
         part: Part(source, module, leaf, index, shape)
         for name, module, leaf in stored_tensors(network)

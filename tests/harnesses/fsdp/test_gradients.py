@@ -65,8 +65,12 @@ def compare(rank, config, plain, padding):
     ids=str,
 )
 def test_gradients_and_writes_match_those_of_one_rank(tmp_path, model, sizes, lora, padding):
+    compare_with_one_rank(tmp_path, model, 3 if model == "tiny-hybrid" else 1, sizes, lora, padding)
+
+
+def compare_with_one_rank(tmp_path, model, layers, sizes, lora, padding):
     common = ["generation.engine=transformers", "precision.dtype=fp32", *["lora.rank=4"] * lora]
-    common.append(f"model.layers={3 if model == 'tiny-hybrid' else 1}")
+    common.append(f"model.layers={layers}")
     config = small_config(
         *common, "training.engine=fsdp", *layout("training", **sizes), model=model
     )

@@ -94,7 +94,7 @@ def test_transformers_own_generate_gives_the_bits_of_scoring():
 
 
 def test_what_the_kernels_lack_is_refused(tmp_path):
-    with pytest.raises(UsageError, match="routing by groups of experts and latent experts"):
-        make_invariant(build(moe_latent_size=32, n_group=2))
+    with pytest.raises(UsageError, match="routing by groups of experts"):
+        make_invariant(build(n_group=2))
     with pytest.raises(UsageError, match=r"has the layers Mamba2, but a hybrid needs both"):
         run_inline(tmp_path / "run", "model.layers=1", model="tiny-hybrid")

@@ -1,0 +1,67 @@
+"""The blocks of Gemma 3, GPT-OSS, DeepSeek-V3, Qwen3.5 and latent experts, on real ranks."""
+
+import pytest
+
+from tests import checkpoints
+from tests.harnesses.fsdp.test_gradients import compare_with_one_rank
+from tests.harnesses.fsdp.test_runs import FSDP, LORA, STEPS
+from tests.harnesses.megatron.forked import assert_certified, layout, run_small
+from tests.harnesses.transformers.test_block_runs import save_in_mxfp4
+
+slow = pytest.mark.slow
+LAYERS = {"tiny-latent-experts": 3}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "sizes", "more"),
+    [
+        ("tiny-latent-experts", {"dp": 2}, []),
+        ("tiny-gemma", {"tp": 2}, []),
+        ("tiny-gpt-oss", {"dp": 2}, ["router_replay=true"]),
+        ("tiny-gpt-oss", {"tp": 2, "cp": 2}, []),
+        ("tiny-mla", {"tp": 2}, [LORA]),
+        ("tiny-mla", {"cp": 2}, ["training.options.gradient_checkpointing=true"]),
+    ],
+    ids=str,
+)
+def test_each_layout_stays_certified_as_the_weights_move(tmp_path, model, sizes, more):
+    settings = *FSDP, *STEPS, "steps=1", "accuracy=true", f"model.layers={LAYERS.get(model, 2)}"
+    report = run_small(
+        tmp_path / "run", *settings, *layout("training", **sizes), *more, model=model
+    )
+    assert_certified(report)
+    assert report.refits[-1].moved > 0 and not report.refits[-1].differing
+    assert {it.operator for it in report.operator_accuracy} >= {"attention", "linear", "rms_norm"}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "sizes", "lora", "padding"),
+    [
+        ("tiny-gemma", {"tp": 2}, False, "packed"),
+        ("tiny-gpt-oss", {"tp": 2, "cp": 2}, False, "left"),
+        ("tiny-mla", {"tp": 2, "cp": 2}, False, "packed"),
+        ("tiny-mla", {"tp": 2}, True, "right"),
+    ],
+    ids=str,
+)
+def test_gradients_and_writes_match_those_of_one_rank(tmp_path, model, sizes, lora, padding):
+    compare_with_one_rank(tmp_path, model, 2, sizes, lora, padding)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["gemma3", "mxfp4"])
+def test_shards_load_from_a_checkpoints_files(tmp_path, kind):
+    folder = tmp_path / "model"
+    save_in_mxfp4(folder) if kind == "mxfp4" else checkpoints.save(kind, folder)
+    assert_certified(run_small(tmp_path / "run", *FSDP, "training.layout.dp=2", model=folder))
+
+
+@pytest.mark.parametrize(
+    ("model", "missing"), [("tiny-gpt-oss", "attention sinks"), ("tiny-mla", "latent attention")]
+)
+def test_stock_refuses_to_split_what_would_get_wrong_gradients(tmp_path, model, missing):
+    settings = *FSDP, "training.stack=stock", "training.layout.tp=2"
+    with pytest.raises(ValueError, match=f"cannot split {missing}"):
+        run_small(tmp_path / "run", *settings, model=model)
