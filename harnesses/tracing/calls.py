@@ -14,6 +14,15 @@ from harnesses.kernels.mxfp8_linear import Mxfp8Weight, mxfp8_of
 from harnesses.kernels.record import Operator
 from harnesses.kernels.stack import RECORDS
 
+# Engines pass these by name, so a replacement may take them in any order, or as `**options`.
+BY_NAME = {
+    "attention": {"window", "sinks"},
+    "route": {"groups", "top_groups", "bias"},
+    "grouped_linear": {"bias"},
+    "experts": {"b1", "b2", "limit", "interleaved"},
+    "gated_rms_norm": {"gate_after"},
+}
+
 
 @dataclass(frozen=True)
 class Call:
@@ -36,8 +45,10 @@ class Call:
         return self.arguments[self.record.rows[0]]
 
     def run(self, kernels: Kernels) -> Any:
-        bound = inspect.BoundArguments(self.record.signature, self.arguments)
-        return kernels.call(self.operator, *bound.args, **bound.kwargs)
+        given = dict(self.arguments)
+        named = {name: given.pop(name) for name in BY_NAME.get(self.operator, ()) if name in given}
+        bound = inspect.BoundArguments(self.record.signature, given)
+        return kernels.call(self.operator, *bound.args, **bound.kwargs, **named)
 
     def having(self, **arguments: Any) -> "Call":
         return replace(self, arguments=self.arguments | arguments)
