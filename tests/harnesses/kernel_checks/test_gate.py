@@ -42,7 +42,7 @@ def problems(result):
 
 def test_every_built_in_passes_at_some_preset():
     seen = set()
-    for model in "tiny-moe", "tiny-hybrid":
+    for model in "tiny-moe", "tiny-hybrid", "tiny-deltanet", "tiny-gemma", "tiny-gpt-oss":
         with small_budget():
             result = gate(model=model)
         assert result.passed, problems(result)
