@@ -219,7 +219,7 @@ def _notes(difference: Difference, operator: str, probes: dict[Role, dict[str, A
         notes.append("its result is " + " and ".join(f"{d} in {r}" for r, d in dtypes.items()))
     if operator == "attention" and not _keys_were_seen(difference):
         notes.append("it read keys that were cached before the replay, which may be what differs")
-    if operator in ("causal_conv", "mamba_scan"):
+    if operator in ("causal_conv", "mamba_scan", "delta_rule"):
         notes.append("it carries a state from row to row, so an earlier row may be the cause")
     for role, findings in probes.items():
         if findings.get("deviates"):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certify.protocol import Job, Launch, Outcome
 from harnesses.base import TorchHarness
-from harnesses.common import mamba
+from harnesses.common import delta, mamba
 from harnesses.common.readout import row_digests
 from harnesses.common.recorder import RowKeys
 from harnesses.kernels import Kernels
@@ -80,7 +80,7 @@ class Capture(Tracer):
     def called(self, kernels: Kernels, operator: str, args: Any, kwargs: Any, result: Any) -> None:
         if not self.near or operator != self.focus.operator:
             return
-        if operator in mamba.OPERATORS:
+        if operator in (*mamba.OPERATORS, *delta.OPERATORS):
             return  # Its state has moved on, and its rows are in another order.
         call = Call.bind(operator, args, kwargs)
         self.call = call, kernels, result
