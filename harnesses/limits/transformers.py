@@ -52,6 +52,7 @@ COVERS = (
     "attention sinks",
     "gated attention",
     "latent attention",
+    "the delta rule",
     "GeGLU",
     "clamped SwiGLU",
     "biased experts",

@@ -22,6 +22,8 @@ LAYERS = {"tiny-latent-experts": 3}
         ("tiny-gpt-oss", {"tp": 2, "cp": 2}, []),
         ("tiny-mla", {"tp": 2}, [LORA]),
         ("tiny-mla", {"cp": 2}, ["training.options.gradient_checkpointing=true"]),
+        ("tiny-deltanet", {"tp": 2}, []),
+        ("tiny-deltanet-dense", {"cp": 2}, [LORA]),
     ],
     ids=str,
 )
@@ -43,6 +45,7 @@ def test_each_layout_stays_certified_as_the_weights_move(tmp_path, model, sizes,
         ("tiny-gpt-oss", {"tp": 2, "cp": 2}, False, "left"),
         ("tiny-mla", {"tp": 2, "cp": 2}, False, "packed"),
         ("tiny-mla", {"tp": 2}, True, "right"),
+        ("tiny-deltanet", {"tp": 2, "cp": 2}, False, "left"),
     ],
     ids=str,
 )
@@ -51,7 +54,7 @@ def test_gradients_and_writes_match_those_of_one_rank(tmp_path, model, sizes, lo
 
 
 @slow
-@pytest.mark.parametrize("kind", ["gemma3", "mxfp4"])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe", "mxfp4"])
 def test_shards_load_from_a_checkpoints_files(tmp_path, kind):
     folder = tmp_path / "model"
     save_in_mxfp4(folder) if kind == "mxfp4" else checkpoints.save(kind, folder)

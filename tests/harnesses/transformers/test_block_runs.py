@@ -19,6 +19,8 @@ PRESETS = {
     "tiny-gemma": {"geglu", "embedding"},
     "tiny-gpt-oss": {"route", "experts"},
     "tiny-mla": {"route", "experts"},
+    "tiny-deltanet": {"delta_rule", "gated_rms_norm", "experts"},
+    "tiny-deltanet-dense": {"delta_rule", "gated_rms_norm", "swiglu"},
 }
 
 
@@ -61,7 +63,7 @@ def test_a_checkpoint_certifies_and_is_right(tmp_path, name):
     assert_right(tmp_path / "model")
 
 
-@pytest.mark.parametrize("kind", ["gemma3"])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe"])
 def test_a_multimodal_checkpoint_certifies_as_its_text_model(tmp_path, kind):
     checkpoints.save(kind, tmp_path / "model")
     report = assert_right(tmp_path / "model")

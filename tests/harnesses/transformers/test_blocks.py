@@ -23,7 +23,9 @@ MODELS = {
     "gemma": ("tiny-gemma", WINDOWS),
     "gpt-oss": ("tiny-gpt-oss", WINDOWS | {"initializer_range": 0.25}),  # It reaches the clamp.
     "deepseek": ("tiny-mla", TWO),
+    "qwen3.5": ("tiny-deltanet", DELTA),
     "moonlight": ("tiny-mla", TWO | {"q_lora_rank": None, "rope_interleave": False}),
+    "qwen3.5-dense": ("tiny-deltanet-dense", DELTA),
 }
 VARIANTS = "moonlight", "qwen3.5-dense"
 EACH = pytest.mark.parametrize(
@@ -100,6 +102,7 @@ def test_recomputed_layers_give_the_same_gradients(name):
     ("name", "parameters"),
     [
         ("deepseek", None),
+        ("qwen3.5", None),
         ("gpt-oss", ["experts.gate_up_proj", "experts.down_proj"]),
     ],
 )
@@ -141,8 +144,17 @@ def test_a_kernel_that_takes_a_whole_moe_layers_place_is_not_missed():
         model(IDS)
 
 
+def test_the_positions_of_an_image_are_refused():
+    model, positions = build("qwen3.5-dense"), torch.arange(20).repeat(4, 2, 1)
+    make_invariant(model)
+    assert_same_bits(model(IDS, position_ids=positions).logits, model(IDS).logits)
+    positions[2, :, 5:9] = 5
+    with pytest.raises(ValueError, match="covers text alone"):
+        model(IDS, position_ids=positions)
+
+
 @slow
-@pytest.mark.parametrize("kind", ["gemma3"])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5_moe"])
 def test_a_multimodal_class_has_the_bits_of_its_text_model_and_refuses_images(tmp_path, kind):
     model = checkpoints.save(kind, tmp_path).eval()
     text = AutoModelForCausalLM.from_config(copy.deepcopy(model.config.text_config)).bfloat16()
