@@ -98,7 +98,8 @@ def delta_rule(
     launch(
         kernel,
         batch.count * heads * ceil_div(width, rows),
-        *(out, *((it, *it.stride()[:2]) for it in (q, k, v))),
+        out,
+        *((it, *it.stride()[:2]) for it in (q, k, v)),
         *(token_factors(q, k, a, b, a_log, dt_bias), batch.offsets, batch.slots, state),
         *((0, 0) if state is None else (len(state), state.stride(0))),
         *(heads, width, groups, size, rows),

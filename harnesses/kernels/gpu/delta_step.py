@@ -96,7 +96,8 @@ def token_factors(
     launch(
         _factors,
         ceil_div(tokens * groups, block),
-        *(out, *((it, *it.stride()[:-1]) for it in (q, k, a, b)), a_log, dt_bias),
-        *(tokens * groups, heads, groups, size, block),
+        out,
+        *((it, *it.stride()[:-1]) for it in (q, k, a, b)),
+        *(a_log, dt_bias, tokens * groups, heads, groups, size, block),
     )
     return out
