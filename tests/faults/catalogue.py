@@ -33,6 +33,10 @@ def arithmetic(sides, operator, function):
     return kernel(sides, operator, function, "arithmetic")
 
 
+def block(sides, operator, function):
+    return kernel(sides, operator, function, "blocks")
+
+
 def engine(sides, name):
     return tuple(f"{side}.engine=tests.faults.engines:{name}" for side in sides)
 
@@ -97,6 +101,22 @@ FAULTS = [
     Fault("window-off-by-one-in-decode", "window",
           kernel(GENERATION, "attention", "window_off_by_one_in_decode"),
           "window-of-100", 0, "attention", model="tiny-mistral"),
+
+    Fault("sinks-rescale-in-decode", "block",
+          block(GENERATION, "attention", "sinks_rescale_in_decode"),
+          "generation-vs-scoring", 0, "attention", model="tiny-gpt-oss"),
+    Fault("geglu-rounded-twice", "block", block(TRAINING, "geglu", "geglu_rounded_twice"),
+          "generation-vs-scoring", 0, "geglu", model="tiny-gemma"),
+    Fault("absorbed-with-few-rows", "block",
+          kernel(BOTH, "grouped_linear", "experts_with_few_rows"),
+          "alone", 0, "grouped_linear", model="tiny-mla"),
+    Fault("latent-projection-split", "block", block(TRAINING, "linear", "latent_projection_split"),
+          "generation-vs-scoring", 2, "linear", model="tiny-latent-experts"),
+    Fault("gate-rounded-twice", "block", block(GENERATION, "sigmoid_gate", "gate_rounded_twice"),
+          "generation-vs-scoring", 1, "sigmoid_gate", model="tiny-deltanet-dense"),
+    Fault("state-rounded-at-a-chunks-end", "block",
+          block(GENERATION, "delta_rule", "state_rounded_at_a_chunks_end"),
+          "chunk-edges", 0, "delta_rule", model="tiny-deltanet"),
 
     Fault("after-2048-cached-keys", "cached keys",
           kernel(GENERATION, "attention", "attention_after_2048_cached_keys"),
@@ -196,6 +216,14 @@ FAULTS = [
           kernel(BOTH, "route", "route_without_groups"), ACCURACY, model="tiny-glm"),
     Fault("wrong-part-rotated", "wrong on both sides",
           kernel(BOTH, "rope", "rope_of_the_last_values"), ACCURACY, model="tiny-glm"),
+    Fault("sinks-scaled", "wrong on both sides",
+          block(BOTH, "attention", "sinks_scaled"), ACCURACY, model="tiny-gpt-oss"),
+    Fault("clamp-ignored", "wrong on both sides",
+          block(BOTH, "clamped_swiglu", "clamp_ignored"), SWEEP, model="tiny-gpt-oss"),
+    Fault("scale-of-the-latent", "wrong on both sides",
+          block(BOTH, "attention", "scale_of_the_latent"), ACCURACY, model="tiny-mla"),
+    Fault("gate-before-the-norm", "wrong on both sides",
+          block(BOTH, "gated_rms_norm", "gate_before_the_norm"), ACCURACY, model="tiny-deltanet"),
     Fault("temperature-twice", "wrong on both sides",
           kernel(BOTH, "logprobs", "logprobs_with_the_temperature_twice"), ACCURACY),
     Fault("top-p-ignored", "wrong on both sides",
