@@ -66,6 +66,9 @@ def _moments_in(spec: ModelSpec, name: str, shape: Sequence[int]) -> tuple[float
         deviation /= spec.embedding_scale
     elif name in FINAL_NORMS:
         deviation *= spec.embedding_scale
+    elif (moe := spec.moe) and moe.limit and len(shape) == 3:
+        spread = moe.limit / 2  # So that some activations reach the clamp.
+        deviation *= spread**-2 if name.endswith("down_proj") else spread
     is_norm = name.endswith("norm.weight") and f".{spec.names.delta_rule}." not in name
     return mean - (is_norm and spec.norm_offset), deviation
 
