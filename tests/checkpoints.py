@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of families that certify has no description of."""
+"""Tiny random checkpoints as `save_pretrained` writes them, of known and unknown families."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -45,6 +45,8 @@ CONFIGS = {
         "shared_expert_intermediate_size": 32,
     },
 }
+CONFIGS["qwen3_next"] = CONFIGS["qwen3_5_moe_text"]
+CONFIGS["olmoe"] = {"intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 WITH_MROPE = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 96} | MROPE

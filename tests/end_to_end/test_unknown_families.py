@@ -40,9 +40,7 @@ def rewrite(model, **keys):
 
 
 @pytest.mark.parametrize(
-    "model",
-    ["gpt2", "qwen3_5_moe", *map(SLOW, ("bloom", "gemma3", "gpt_oss", "deepseek_v3"))],
-    indirect=True,
+    "model", ["gpt2", *map(SLOW, ("qwen3_next", "bloom", "gemma2", "olmoe"))], indirect=True
 )
 def test_the_sides_differ_by_rounding_alone_and_a_module_is_named(tmp_path, model):
     report = run_inline(tmp_path / "run", *STOCK, *FP32, "explain=true", model=model)
@@ -73,7 +71,7 @@ def test_a_refit_reaches_generation_and_dropout_is_listed(tmp_path, model):
     assert any("dropout is off" in it and "attn_pdrop" in it for it in report.scope.substitutions)
 
 
-@pytest.mark.parametrize("model", ["deepseek_v3"], indirect=True)
+@pytest.mark.parametrize("model", ["olmoe"], indirect=True)
 def test_a_config_alone_runs_on_synthetic_weights(tmp_path, model):
     (model / "model.safetensors").unlink()
     report = run_inline(tmp_path / "run", *STOCK, *FP32, "model.weights=synthetic", model=model)
@@ -128,7 +126,7 @@ def test_vllm_differs_from_transformers_by_rounding_alone(tmp_path, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["gpt_oss"], indirect=True)
+@pytest.mark.parametrize("model", ["olmoe"], indirect=True)
 def test_fsdp_trains_and_refits(tmp_path, model):
     layout = "training.engine=fsdp", "training.layout.dp=2", "steps=1", "grpo.group_size=2"
     report = run(tmp_path / "run", f"model.name={model}", *layout, *STOCK, *FP32, exits=1)
