@@ -5,7 +5,7 @@ from typing import Any
 
 from certify.core.errors import UsageError
 from certify.core.schema import ModelChoice
-from certify.core.spec import ModelSpec
+from certify.core.spec import LatentAttention, ModelSpec
 from certify.core.wording import spelt
 from certify.frameworks.common.draft import Draft
 from certify.frameworks.common.recipe import KeyReader
@@ -47,7 +47,7 @@ def _described(draft: Draft) -> dict[str, Any]:
     if not (draft.overridden("model.name") or name.place.startswith("Override")):
         with suppress(UsageError):  # That is reported as a refusal.
             model = known_model(ModelChoice(name=str(name.value)))
-            if model and model.folder:
+            if model and model.folder and model.spec.has_blocks:
                 return _flags(model.spec)
     return {}
 
@@ -65,7 +65,17 @@ def _flags(spec: ModelSpec) -> dict[str, Any]:
         "qk_layernorm": attention.qk_norm,
         "add_qkv_bias": attention.qkv_bias,
     }
-    if rope := spec.rope:
+    if isinstance(attention, LatentAttention):
+        del flags["kv_channels"], flags["num_query_groups"]
+        flags |= {
+            "qk_layernorm": True,  # Of the latents.
+            "q_lora_rank": attention.query_rank,
+            "kv_lora_rank": attention.latent,
+            "qk_head_dim": attention.nope_size,
+            "qk_pos_emb_head_dim": attention.rope_size,
+            "v_head_dim": attention.value_size,
+        }
+    if (rope := spec.rope) and len(spec.ropes) == 1:
         flags["rotary_base"] = int(rope.theta)
     if mlp := spec.mlp:
         flags["ffn_hidden_size"] = mlp.width

@@ -58,6 +58,14 @@ def test_a_flag_that_contradicts_config_json_is_a_reason(tmp_path, capsys):
     assert "--moe-router-topk" not in failing(scaled)
 
 
+def test_latent_attention_has_flags_of_its_own(tmp_path, capsys):
+    folder, _ = model_folder(tmp_path, "tiny-mla")
+    job = [*JOB, "--hf-checkpoint", folder.partition("=")[2], "--qk-layernorm", "--kv-channels=40"]
+    found = check(capsys, "slime", [*job, "--v-head-dim=40", "--kv-lora-rank=512"])[1]
+    assert fix_of(found, "--kv-lora-rank") == "--kv-lora-rank=64"
+    assert not {"--qk-layernorm", "--kv-channels", "--v-head-dim"} & set(failing(found))
+
+
 def test_no_flag_that_affects_numerics_is_dropped_and_no_value_crashes():
     changes = [
         "--attention-backend=fused",

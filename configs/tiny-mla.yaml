@@ -1,0 +1,3 @@
+# A four-layer DeepSeek-V3 with synthetic weights: latent attention and MoE. No download.
+model:
+  name: tiny-mla
