@@ -69,24 +69,26 @@ class Mixture:
     def exchange(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor, fixed: bool) -> Tensor:
         """Send each slot to every rank that holds a part of its expert, and bring the output back.
 
-        A CUDA graph needs `fixed` sizes, so then every slot goes to every rank.
+        A CUDA graph needs `fixed` sizes, so then every token goes to every rank, which returns all
+        of its slots.
         """
         group, parts = self.groups.tp_ep, self.groups.expt_tp.size()
         slots = ids.numel()
         first_holders = ids.flatten().long() // layer.num_local_experts * parts
         holders = first_holders + torch.arange(parts, device=x.device)[:, None]  # [parts, slots]
         if fixed:
-            leaving = torch.arange(slots * group.size(), device=x.device) % slots
-            places = holders * slots + leaving[:slots]
+            places = holders * slots + torch.arange(slots, device=x.device)
             sent = received = None
+            gather = parallel.gather_from_sequence_parallel_region
+            arrived = [gather(it, True, group) for it in (x, ids, probs)]
         else:
             order = holders.flatten().argsort(stable=True)
             leaving, places = order % slots, order.argsort().view(parts, slots)
             counts = holders.flatten().bincount(minlength=group.size())
             sent, received = counts.tolist(), parallel.all_to_all(group, counts).tolist()
-        payload = x[leaving // ids.shape[1]], ids.view(-1, 1)[leaving], probs.view(-1, 1)[leaving]
-        arrived = [parallel.all_to_all(group, it, received, sent) for it in payload]
-        outputs = self._compute(layer, *arrived)[:, 0]
+            payload = x[leaving // ids.shape[1]], *(it.view(-1, 1)[leaving] for it in (ids, probs))
+            arrived = [parallel.all_to_all(group, it, received, sent) for it in payload]
+        outputs = self._compute(layer, *arrived).flatten(0, 1)
         copies = parallel.all_to_all(group, outputs, sent, received)[places]
         # Every holder returns the same sum, and each needs its whole gradient.
         first = differentiable(lambda it: it[0], lambda grad, it: [grad.expand_as(it)], copies)
