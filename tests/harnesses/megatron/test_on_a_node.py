@@ -15,6 +15,7 @@ from megatron.core.inference.text_generation_controllers.text_generation_control
 from megatron.core.quantization.utils import get_quant_config_or_none
 from megatron.core.transformer import transformer_config
 from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.tuning import set_deterministic_mode
 
 from certify.core.errors import UsageError
 from certify.core.schema import ROLES
@@ -47,7 +48,7 @@ def libraries(monkeypatch):
     monkeypatch.setattr(layers, "FLASH_VERSIONS", [4])
     monkeypatch.setattr(transformer_config, "is_te_min_version", lambda *_, **__: True)
     yield
-    settings.set_deterministic_mode(None)
+    set_deterministic_mode(None)
 
 
 def on_a_node(name, role, *overrides):
