@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
+from math import gcd
 from typing import Any
 
-from certify.core.spec import Attention, Mamba2, ModelSpec
+from certify.core.spec import Attention, LatentAttention, Mamba2, ModelSpec
 from certify.protocol import Setup, UsageError
 from harnesses.limits.models import check_invariant, check_tensor_parallel, gaps, layer_names
 
@@ -17,17 +18,32 @@ LLAMA3_ROPE = {
 }
 # Options under which Megatron would need its own Mamba kernels, and the value that we cover.
 INVARIANT_OPTIONS = {"prefix_caching_mamba_gb": None, "mamba_replay_ssm": False}
+# Of `ModelSpec.needs`, under `invariant`. Megatron-Core has no layer with norms after its blocks.
+TRAINS_ONLY = ("latent attention", "the delta rule")
+COVERS = (
+    *TRAINS_ONLY,
+    "norms with an offset",
+    "scaled attention",
+    "attention sinks",
+    "gated attention",
+    "clamped SwiGLU",
+    "biased experts",
+    "a gated shared expert",
+    "latent experts",
+)
 
 
 def check_blocks(setup: Setup) -> None:
     role, side, spec = setup.role, setup.side, setup.model.spec
     spec.require_blocks(f"{role}.engine=megatron")
     if invariant := side.stack == "invariant":
-        check_invariant(spec)
+        check_invariant(spec, spec.needs)
+    biased = bool(spec.moe and spec.moe.bias)  # Megatron has one switch for all linears.
     variants: dict[str, Any] = {
         "constant multipliers": spec.multipliers,
         "stacked experts": spec.names.stacked_experts,
-        "attention_bias": spec.attention.output_bias,
+        "attention_bias": spec.attention.output_bias and not biased,
+        "biased experts without attention_bias": biased and not spec.attention.output_bias,
         "mlp_bias": spec.mlp and spec.mlp.bias,
     }
     if not invariant:
@@ -39,14 +55,38 @@ def check_blocks(setup: Setup) -> None:
     if (rope := spec.rope) and not invariant and rope.kind != "default":
         built_in = rope.kind == "llama3" and LLAMA3_ROPE.items() <= rope.scaling.items()
         variants[f"RoPE of type {rope.kind!r}"] = not built_in
-    if missing := gaps(spec) + [name for name, present in variants.items() if present]:
+    missing = gaps(spec, COVERS * invariant) + [
+        name for name, present in variants.items() if present
+    ]
+    if missing:
+        ours = spec.needs and not invariant and not gaps(spec, COVERS)
+        instead = f"{role}.stack=invariant, or " if ours else ""
         raise UsageError(
             f"{setup.model.name} uses {' and '.join(missing)}, which engine=megatron does not "
-            f"load under stack={side.stack}. Use {role}.engine=transformers."
+            f"load under stack={side.stack}. Use {instead}{role}.engine=transformers."
         )
+    if role == "generation":
+        check_trains_only(spec, "Use generation.engine=vllm or transformers.")
     check_tensor_parallel(f"{role}.layout.tp", side.layout.tp, spec)
     if spec.mamba:
         _check_mamba(setup)
+    if spec.delta and spec.delta.key_heads % (ranks := side.layout.tp * side.layout.cp):
+        raise UsageError(
+            f"{role}.layout has tp × cp = {ranks}, and Megatron cannot deal the delta rule's "
+            f"{spec.delta.key_heads} key heads to that many ranks. Use a divisor."
+        )
+    if biased and side.layout.etp > 1:
+        raise UsageError(
+            f"Megatron cannot cut biased experts. Set {role}.layout.etp=1, and use ep."
+        )
+
+
+def check_trains_only(spec: ModelSpec, remedy: str) -> None:
+    for need in set(spec.needs).intersection(TRAINS_ONLY):
+        raise UsageError(
+            f"The invariant stack has no cache for {need} in Megatron, which can only train this "
+            f"model. {remedy}"
+        )
 
 
 def _check_mamba(setup: Setup) -> None:
@@ -98,6 +138,9 @@ def check_layout(setup: Setup) -> None:
     split = f"{heads} heads, {kv_heads} key heads" + f" and MLP width of {width}" * bool(width)
     rules: list[tuple[str, str, Callable[[int], bool]]] = [("tp", split, fits_heads)]
     sizes = {"ep": (experts, "experts")}
+    if isinstance(block := spec.attention, LatentAttention):
+        latents = gcd(block.query_rank or 0, block.latent + block.rope_size)
+        rules.append(("tp", "latents of attention", partial(_divides, latents)))
     if spec.moe:
         sizes["etp"] = spec.moe.width, "channels in each expert"
     if not any("pipeline" in option for option in setup.side.engine_options):

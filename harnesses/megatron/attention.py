@@ -1,7 +1,6 @@
 """Feed Megatron's padded, packed and paged batches to the attention kernel."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from certify.protocol import UsageError
 from harnesses.common.context import Context, zigzag
 from harnesses.common.forwards import Invariant
 from harnesses.kernels import AttentionBatch, Kernels
-from harnesses.kernels.attention import windowed
+from harnesses.kernels.attention import options
 from harnesses.megatron.compat import layers, require
 from harnesses.megatron.reuse import reused
 
@@ -57,6 +56,22 @@ def check_mask(mask: Tensor | None, cp: Any) -> None:
         )
 
 
+def check_bias(bias: Tensor | None) -> None:
+    if bias is not None:
+        raise UsageError("Invariant attention does not cover attention_bias. Leave it out.")
+
+
+def positions_of(
+    split: Context | None, packing: Any, length: int, batch: int, device: torch.device
+) -> Tensor:
+    """Of this rank's rows [length, batch] in their sequences, flattened."""
+    packed = None if packing is None else packed_offsets(packing)
+    if split is None:
+        return _positions(length, batch, packed, device)
+    whole = _positions(length * split.group.size(), batch, packed, device)
+    return split.own(whole.view(-1, batch)).flatten()
+
+
 def self_attention(
     kernels: Kernels,
     table: Tensor | None,
@@ -69,29 +84,27 @@ def self_attention(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """The layer's forward pass with our RoPE, on [length, batch, hidden]. It is always causal."""
-    if attention_bias is not None:
-        raise UsageError("Invariant attention does not cover attention_bias. Leave it out.")
-    context = inference_context
-    q, k, v = module.get_query_key_value_tensors(hidden)
+    check_bias(attention_bias)
+    context, gated = inference_context, module.config.attention_output_gate
+    q, k, v, *gate = module.get_query_key_value_tensors(hidden, output_gate=gated)
     length, batch = q.shape[:2]
     if context is not None:
         positions = context.current_input_and_position_ids()[1][0]
     else:
-        packed = None if packed_seq_params is None else packed_offsets(packed_seq_params)
-        ranks = module.pg_collection.cp.size()
         split = context_of(module, length, packed_seq_params, q.device)
-        positions = _positions(length * ranks, batch, packed, q.device)
-        if split:
-            positions = split.own(positions.view(-1, batch)).flatten()
+        positions = positions_of(split, packed_seq_params, length, batch, q.device)
     if table is not None:
         q, k = (kernels.rope(it.flatten(0, 1), positions, table).view(it.shape) for it in (q, k))
     if context is None:
         output = module.core_attention(q, k, v, None, packed_seq_params=packed_seq_params)
     else:
+        layers.announce_use(module.core_attention)
         keys, values, pages = layers.cached(module, context, q, k, v)
         offsets, most = context.cu_query_lengths()
         lengths = context.cu_kv_lengths()[1]
         output = _paged(kernels, module, q, keys, values, most, 0, offsets, None, lengths, pages)
+    if gated:
+        output = kernels.sigmoid_gate(*(it.reshape(length * batch, -1) for it in (output, *gate)))
     return module.linear_proj(output.reshape(length, batch, -1))
 
 
@@ -105,28 +118,40 @@ def _uncached(
     packed_seq_params: Any = None,
     **unused: Any,
 ) -> Tensor:
-    attend = partial(_whole, _kernel(kernels, module, q), packed_seq_params)
-    if not (split := context_of(module, len(q), packed_seq_params, q.device)):
-        return attend(q, k, v)
-    by_head = [it.reshape(len(it), -1, *it.shape[-2:]).transpose(1, 2) for it in (q, k, v)]
-    whole = attend(*(it.transpose(1, 2) for it in split.attention_inputs(*by_head)))
+    split = context_of(module, len(q), packed_seq_params, q.device)
+    return over_sequences(_kernel(kernels, module, q, split), split, packed_seq_params, q, k, v)
+
+
+def over_sequences(
+    attend: Callable[..., Tensor], split: Context | None, packing: Any, q: Tensor, *keys: Tensor
+) -> Tensor:
+    """Call `attend(q, *keys, batch)` on whole sequences. The result is [length, batch, width]."""
+    if split is None:
+        return _whole(attend, packing, q, *keys)
+    by_head = [it.reshape(len(it), -1, *it.shape[-2:]).transpose(1, 2) for it in (q, *keys)]
+    whole = _whole(
+        attend, packing, *(it.transpose(1, 2) for it in split.attention_inputs(*by_head))
+    )
     return split.to_rows(whole.mT, split.parts(q.shape[-2])).mT.contiguous()
 
 
-def _kernel(kernels: Kernels, module: Any, q: Tensor) -> Callable[..., Tensor]:
-    """With this layer's scale and window."""
-    scale, window = layers.softmax_scale(module, q), windowed(layers.window(module))
-    return lambda *operands: kernels.attention(*operands, scale, **window)
+def _kernel(
+    kernels: Kernels, module: Any, q: Tensor, split: Context | None = None
+) -> Callable[..., Tensor]:
+    """With this layer's scale, window and sinks."""
+    scale, sinks = layers.softmax_scale(module, q), layers.sinks(module)
+    keywords = options(layers.window(module), split.own_heads(sinks) if split else sinks)
+    return lambda *operands: kernels.attention(*operands, scale, **keywords)
 
 
-def _whole(attend: Callable[..., Tensor], packing: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _whole(attend: Callable[..., Tensor], packing: Any, q: Tensor, *keys: Tensor) -> Tensor:
     if packing is not None:
         batch = _sequences(packed_offsets(packing), len(q))
-        rows = (it.flatten(0, -3) for it in (q, k, v))
+        rows = (it.flatten(0, -3) for it in (q, *keys))
         return attend(*rows, batch).view(len(q), 1, -1)
     length, sequences = q.shape[:2]
     batch = _sequences(_even_offsets(sequences, length, q.device), length)
-    rows = (it.transpose(0, 1).flatten(0, 1) for it in (q, k, v))
+    rows = (it.transpose(0, 1).flatten(0, 1) for it in (q, *keys))
     output = attend(*rows, batch)
     return output.view(sequences, length, -1).transpose(0, 1).contiguous()
 

@@ -1,5 +1,8 @@
 """Build one rank's model from Megatron's own layers. Its weights are not yet set."""
 
+from contextlib import nullcontext
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +13,13 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
     enable_batch_invariant_mode,
 )
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from certify.core.spec import Attention, Block, LatentAttention, ModelSpec
 from certify.protocol import Setup
-from harnesses.megatron.compat.layers import torch_norm, widen_bias
+from harnesses.megatron import delta, latent
+from harnesses.megatron.compat.latent import local_projections
+from harnesses.megatron.compat.layers import CoreAttention, torch_norm, widen_bias
 from harnesses.megatron.hybrid import LETTERS, stack_spec
 
 VOCABULARY_MULTIPLE = 128  # For each TP rank: Megatron's `make_vocab_size_divisible_by`.
@@ -33,23 +40,25 @@ def build_network(setup: Setup, config: Any, groups: Any, device: torch.device) 
         kind, layers = HybridModel, stack_spec(spec, config.transformer_impl, invariant)
         own["hybrid_layer_pattern"] = "".join(LETTERS[type(block)] for (block,) in spec.layers)
     else:
-        kind, layers = GPTModel, _block_spec(setup, config, groups)
+        own_attention = invariant or "attention" in setup.side.kernels
+        kind, layers = GPTModel, block_spec(spec, config, groups.pp.rank(), own_attention)
     if rope := spec.rope:
         own["position_embedding_type"], own["rotary_base"] = "rope", rope.theta
         own["rotary_percent"] = rope.fraction
         own["rope_scaling"] = rope.kind == "llama3"
         own["rope_scaling_factor"] = rope.scaling.get("factor", 1.0)
-    network = kind(
-        config,
-        layers,
-        vocab_size=-(-spec.vocab_size // multiple) * multiple,
-        max_sequence_length=spec.context,
-        pre_process=groups.pp.rank() == 0,
-        post_process=groups.pp.rank() == groups.pp.size() - 1,
-        share_embeddings_and_output_weights=spec.tied,
-        pg_collection=groups,
-        **own,
-    ).to(device, config.params_dtype)
+    with local_projections() if config.transformer_impl == "local" else nullcontext():
+        network = kind(
+            config,
+            layers,
+            vocab_size=-(-spec.vocab_size // multiple) * multiple,
+            max_sequence_length=spec.context,
+            pre_process=groups.pp.rank() == 0,
+            post_process=groups.pp.rank() == groups.pp.size() - 1,
+            share_embeddings_and_output_weights=spec.tied,
+            pg_collection=groups,
+            **own,
+        ).to(device, config.params_dtype)
     with torch.no_grad():  # No checkpoint fills the vocabulary's padding.
         for parameter in network.parameters():
             if getattr(parameter, "is_embedding_or_output_parameter", False):
@@ -60,18 +69,32 @@ def build_network(setup: Setup, config: Any, groups: Any, device: torch.device) 
     return network
 
 
-def _block_spec(setup: Setup, config: Any, groups: Any) -> Any:
+def block_spec(spec: ModelSpec, config: Any, stage: int, own_attention: bool) -> Any:
+    """From that of a plain model: Megatron's own for the delta rule needs Transformer Engine."""
+    plain, local = copy(config), config.transformer_impl == "local"
+    plain.experimental_attention_variant = None
     with_te = config.transformer_impl == "transformer_engine"
-    block = get_gpt_decoder_block_spec(config, with_te, pp_rank=groups.pp.rank())
-    local = config.transformer_impl == "local"
+    block = get_gpt_decoder_block_spec(plain, with_te, pp_rank=stage)
     if local:
         block.layer_norm = torch_norm
-    for layer in (spec.submodules for spec in block.layer_specs):
-        attention = layer.self_attention.submodules
-        if local:
-            layer.input_layernorm = layer.pre_mlp_layernorm = torch_norm
-        if setup.side.stack == "invariant" or "attention" in setup.side.kernels:
-            attention.core_attention = lambda **_: torch.nn.Module()  # `use_attention` fills it.
-        if local and config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = torch_norm
+    first = get_transformer_layer_offset(config, pp_rank=stage)
+    for index, layer in enumerate(block.layer_specs):
+        mixer = _mixer(
+            spec.layers[first + index][0], layer.submodules.self_attention, local, own_attention
+        )
+        norms = dict.fromkeys(["input_layernorm", "pre_mlp_layernorm"] * local, torch_norm)
+        parts = replace(layer.submodules, self_attention=mixer, **norms)
+        block.layer_specs[index] = replace(layer, submodules=parts)
     return block
+
+
+def _mixer(block: Block, attention: Any, local: bool, own_attention: bool) -> Any:
+    if not isinstance(block, Attention):
+        return delta.module_spec(attention)
+    if own_attention:
+        attention.submodules.core_attention = CoreAttention
+    if isinstance(block, LatentAttention):
+        return latent.module_spec(block, attention, local)
+    if local and block.qk_norm:
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = torch_norm
+    return attention

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from megatron.core import activations
+from megatron.core.fusions import fused_bias_geglu
+from megatron.core.models.common.embeddings import MultimodalRotaryEmbedding, YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.ssm.mamba_layer import MambaLayer
@@ -12,24 +15,26 @@ from megatron.core.transformer import TransformerLayer
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.utils import unwrap_model
 from torch.distributed.tensor import DTensor
 
-from certify.core.spec import ModelSpec
+from certify.core.spec import LatentAttention, ModelSpec
 from harnesses.common import forwards
 from harnesses.common.forwards import is_patched, is_replaced, origin
-from harnesses.megatron.compat.layers import window
+from harnesses.megatron import delta, latent
+from harnesses.megatron.compat.delta import GatedDeltaNet
+from harnesses.megatron.compat.layers import is_plain_norm, window
 from harnesses.megatron.compat.settings import setting
 from harnesses.megatron.shape import arithmetic_settings
 
-# Settings of a `TransformerConfig` that change a result or a gradient, and the value that we cover.
+# Settings of a `TransformerConfig` that change a result or a gradient, and the value that we cover
+# unless the architecture has another.
 COVERED = {
     "activation_func_clamp_value": None,
     "activation_func_tanh_clamp_scale": None,
-    "add_bias_linear": False,
     "attention_cp_layout": "zigzag",
     "attention_dropout": 0,
-    "attention_output_gate": False,
     "attn_logit_softcapping": None,
     "defer_embedding_wgrad_compute": False,
     "delay_wgrad_compute": False,
@@ -45,13 +50,11 @@ COVERED = {
     "hidden_dropout": 0,
     "hybrid_context_parallel": False,
     "inference_fuse_tp_communication": False,
-    "layernorm_zero_centered_gamma": False,
     "linear_cp_layout": "zigzag",
     "moe_apply_probs_on_input": False,
     "moe_expert_capacity_factor": None,
     "moe_expert_rank_capacity_factor": None,
     "moe_input_jitter_eps": None,
-    "moe_latent_size": None,
     "moe_megakernel_backend": None,
     "moe_mlp_glu_interleave_size": None,
     "moe_num_hash_layers": 0,
@@ -65,7 +68,9 @@ COVERED = {
     "moe_shared_expert_glu_interleave_size": None,
     "moe_shared_expert_intermediate_size": None,
     "moe_shortcut_connection": False,
+    "moe_single_grouped_bias": False,
     "moe_single_grouped_weight": False,
+    "moe_use_norm_before_up_proj": False,
     "moe_virtual_expert_load_balance": False,
     "mtp_num_layers": None,
     "multi_latent_attention": False,
@@ -77,12 +82,16 @@ COVERED = {
     "qk_l2_norm": False,
     "quant_recipe": None,
     "rotary_interleaved": False,
-    "softmax_type": "vanilla",
     "use_kitchen": False,
     "wide_residual": None,
 }
-# The values that do what None does.
-OFF = {"mtp_num_layers": (0,), "moe_router_num_groups": (0, 1), "moe_router_group_topk": (0, 1)}
+# By a setting and its value, the other values that do the same.
+ALIKE: dict[tuple[str, Any], tuple[Any, ...]] = {
+    ("mtp_num_layers", None): (0,),
+    ("moe_router_num_groups", None): (0, 1),
+    ("moe_router_group_topk", None): (0, 1),
+    ("activation_func", fused_bias_geglu.quick_gelu): (activations.quick_gelu,),
+}
 REROUTING = "sinkhorn", "quantile_balancing"  # These balance the load by choosing other experts.
 # The classes that a model's modules may come from, by the start of their full names.
 KNOWN = (
@@ -105,13 +114,14 @@ def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
         )
     for name, value in (COVERED | arithmetic_settings(spec)).items():
         found = setting(model.config, name, value)
-        if found != value and (value is not None or found not in OFF.get(name, ())):
+        if found != value and found not in ALIKE.get((name, value), ()):
             yield f"The invariant stack does not cover {name}={found}. Use {value}."
     if (balancing := model.config.moe_router_load_balancing_type) in REROUTING:
         yield (
             f"The invariant stack does not cover moe_router_load_balancing_type={balancing}. "
             "Use none, or an auxiliary loss."
         )
+    yield from _other_blocks(model, spec)
     yield from _other_positions(model, spec)
     yield from _other_windows(model, spec)
     for name, parameter in model.named_parameters():
@@ -122,13 +132,38 @@ def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
             )
 
 
+def _other_blocks(model: Any, spec: ModelSpec) -> Iterator[str]:
+    """The kernels take these blocks' arithmetic from the architecture."""
+    latents = spec.blocks(LatentAttention)
+    described = {
+        "attention": not latents,
+        "latent_attention": latents,
+        "delta": spec.delta,
+        "mlp": model.config.activation_func_clamp_value is None,
+    }
+    for kind, module in places(model):
+        if not described.get(kind, True):
+            yield (
+                f"{_path(model, module)} is a {type(module).__name__}, but the architecture has no "
+                "such block. Pass the Transformers config of this model."
+            )
+        elif kind == "latent_attention":
+            yield from latent.uncovered(latents[0], module)
+
+
 def _other_positions(model: Any, spec: ModelSpec) -> Iterator[str]:
     """The kernels take RoPE from the architecture, so the model must have had the same."""
-    found: dict[str, Any] = {"RoPE": hasattr(model, "rotary_pos_emb")}
+    tables = [it.rotary_pos_emb for it in model.modules() if hasattr(it, "rotary_pos_emb")]
+    if any(isinstance(it, MultimodalRotaryEmbedding) for it in tables):
+        yield "The invariant stack does not cover position_embedding_type=mrope. On text, use rope."
+    found: dict[str, Any] = {"RoPE": bool(tables)}
     wanted: dict[str, Any] = {"RoPE": spec.rope is not None}
     if found["RoPE"] and spec.rope:
         found |= {"rotary_base": model.rotary_base, "rotary_percent": model.rotary_percent}
         wanted |= {"rotary_base": spec.rope.theta, "rotary_percent": spec.rope.fraction}
+        if isinstance(tables[0], YarnRotaryEmbedding):
+            found["YaRN's scaling_factor"] = tables[0].scaling_factor
+            wanted["YaRN's scaling_factor"] = spec.rope.scaling.get("factor", 1)
     for name, value in wanted.items():
         if found[name] != value:
             yield (
@@ -178,7 +213,7 @@ def places(model: Any) -> Iterator[Place]:
         else:
             yield "unknown", layer
     for name in "final_norm", "final_layernorm":
-        yield from _norms(getattr(model.decoder, name, None))
+        yield from _norms(model.config, getattr(model.decoder, name, None))
     if model.post_process:
         yield "output_layer", model.output_layer
 
@@ -188,17 +223,21 @@ def _mamba(layer: Any) -> Iterator[Place]:
     if not isinstance(mixer, MambaMixer) or not mixer.rmsnorm or mixer.norm_before_gate:
         yield "unknown", mixer
         return
-    yield from _norms(layer.norm)
+    yield from _norms(layer.config, layer.norm)
     yield from [("mamba", mixer), ("column_linear", mixer.in_proj), ("row_linear", mixer.out_proj)]
 
 
 def _attention(layer: Any) -> Iterator[Place]:
     attention = layer.self_attention
-    yield from _norms(layer.input_layernorm)
+    yield from _norms(layer.config, layer.input_layernorm)
     if isinstance(attention, SelfAttention):
-        yield from _norms(attention.q_layernorm, attention.k_layernorm)
+        yield from _norms(layer.config, attention.q_layernorm, attention.k_layernorm)
         yield "attention", attention
         yield from [("column_linear", attention.linear_qkv), ("row_linear", attention.linear_proj)]
+    elif isinstance(attention, MLASelfAttention):
+        yield from latent.places(attention)
+    elif isinstance(attention, GatedDeltaNet):
+        yield from delta.places(attention)
     elif not isinstance(attention, IdentityOp):
         yield "unknown", attention
     if not isinstance(layer.cross_attention, IdentityOp):
@@ -207,9 +246,11 @@ def _attention(layer: Any) -> Iterator[Place]:
 
 def _feed_forward(layer: Any) -> Iterator[Place]:
     mlp = layer.mlp
-    yield from _norms(layer.pre_mlp_layernorm)
+    yield from _norms(layer.config, layer.pre_mlp_layernorm)
     if layer.is_moe_layer:
         yield from [("mixture", mlp), ("router", mlp.router)]
+        if mlp.config.moe_latent_size:
+            yield from (("whole_linear", it) for it in (mlp.fc1_latent_proj, mlp.fc2_latent_proj))
         mlp = mlp.shared_experts
     if isinstance(mlp, MLP):
         yield from [("mlp", mlp), ("column_linear", mlp.linear_fc1), ("row_linear", mlp.linear_fc2)]
@@ -217,12 +258,11 @@ def _feed_forward(layer: Any) -> Iterator[Place]:
         yield "unknown", mlp
 
 
-def _norms(*norms: Any) -> Iterator[Place]:
+def _norms(config: Any, *norms: Any) -> Iterator[Place]:
     """Where Transformer Engine fuses a norm into a linear, an identity is in the norm's place."""
     for norm in norms:
         if not isinstance(norm, IdentityOp | None):
-            plain = hasattr(norm, "weight") and getattr(norm, "bias", None) is None
-            yield "rms_norm" if plain else "unknown", norm
+            yield "rms_norm" if is_plain_norm(norm, config) else "unknown", norm
 
 
 def _path(model: Any, module: Any) -> str:

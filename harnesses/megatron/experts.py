@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from certify.protocol import UsageError
+from harnesses.common.forwards import as_rows
 from harnesses.kernels import Kernels
 from harnesses.kernels.gradients import differentiable
 from harnesses.kernels.mxfp8_linear import mxfp8_of
@@ -49,7 +50,9 @@ class Mixture:
         probs, ids = layer.router(
             hidden, ids=replay_topk_idx, padding_mask=padding, packed_seq_params=packed_seq_params
         )
-        x, tp = hidden.flatten(0, 1), self.groups.tp
+        latent, tp = layer.config.moe_latent_size, self.groups.tp
+        inputs = layer.fc1_latent_proj(hidden)[0] if latent else hidden
+        x = inputs.flatten(0, 1)
         # Without sequence parallelism all TP ranks have the same rows, so each takes a share.
         shared = tp.size() > 1 and not layer.config.sequence_parallel
         if shared:
@@ -63,8 +66,19 @@ class Mixture:
         y = self.kernels.combine(outputs)
         if shared:
             y = parallel.gather_from_sequence_parallel_region(y, False, tp)
-        y = y[: hidden.shape[:2].numel()].view_as(hidden)
-        return y + layer.shared_experts(hidden)[0] if layer.use_shared_expert else y, None
+        y = y[: hidden.shape[:2].numel()].view(inputs.shape)
+        if latent:
+            y = layer.fc2_latent_proj(y)[0]
+        return y + self._shared(
+            layer.shared_experts, hidden
+        ) if layer.use_shared_expert else y, None
+
+    def _shared(self, expert: Any, hidden: Tensor) -> Tensor:
+        y = expert(hidden)[0]
+        if expert.gate_weight is None:
+            return y
+        gate = self.kernels.linear(as_rows(hidden), expert.gate_weight)
+        return self.kernels.sigmoid_gate(as_rows(y), gate).view(y.shape)
 
     def exchange(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor, fixed: bool) -> Tensor:
         """Send each slot to every rank that holds a part of its expert, and bring the output back.
@@ -96,12 +110,17 @@ class Mixture:
 
     def _compute(self, layer: Any, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
         _announce(layer.experts)
-        weights = [_operand(layer.experts, linear) for linear in LINEARS]
-        activation = "swiglu" if layer.config.gated_linear_unit else "squared_relu"
+        config, weights = layer.config, [_operand(layer.experts, linear) for linear in LINEARS]
+        activation = "swiglu" if config.gated_linear_unit else "squared_relu"
+        keywords: dict[str, Any] = {}
+        if (limit := config.activation_func_clamp_value) is not None:
+            activation, keywords = "clamped_swiglu", {"limit": limit, "interleaved": False}
+        if config.add_bias_linear:
+            keywords["b1"], keywords["b2"] = (_operand(layer.experts, it, "bias") for it in LINEARS)
         arguments: list[Any] = [x, ids, probs, *weights, activation, layer.local_expert_indices[0]]
         if self.slices > 1:
             arguments += [self.slices // self.groups.expt_tp.size(), gatherer(self.groups.expt_tp)]
-        return self.kernels.experts(*arguments)
+        return self.kernels.experts(*arguments, **keywords)
 
 
 @reused
@@ -110,12 +129,12 @@ def _announce(experts: Any) -> None:
         announce_use(linear)
 
 
-def _operand(experts: Any, linear: str) -> Tensor:
-    if (stack := kept().get((experts, linear))) is None:
-        weights = expert_weights(experts, linear)
+def _operand(experts: Any, linear: str, kind: str = "weight") -> Tensor:
+    if (stack := kept().get((experts, linear, kind))) is None:
+        weights = expert_weights(experts, linear, kind)
         stack = stacked(weights)
         if stack.data_ptr() == weights[0].data_ptr():  # Keeping copies would double the model.
-            kept()[experts, linear] = stack
+            kept()[experts, linear, kind] = stack
     return stack
 
 

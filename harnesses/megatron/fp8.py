@@ -7,7 +7,7 @@ import torch
 
 from certify.protocol import Fp8, Setup, UsageError
 from harnesses.megatron.compat import fp8
-from harnesses.megatron.weights import Placement
+from harnesses.megatron.shards import Placed, Placement
 from harnesses.precision.modules import module_path
 from harnesses.precision.storage import placeholder
 
@@ -88,7 +88,7 @@ def check_settings(setup: Setup, settings: dict[str, Any]) -> None:
         )
 
 
-def by_storage(network: Any, placed: dict[str, Placement]) -> dict[str, Placement]:
+def by_storage(network: Any, placed: dict[str, Placed]) -> dict[str, Placed]:
     """The placements, of which those in FP8 storage are now read and written through it."""
     held = {
         id(weight): fp8.Fp8Weight(module, name)
@@ -97,9 +97,10 @@ def by_storage(network: Any, placed: dict[str, Placement]) -> dict[str, Placemen
         if fp8.stored_format(weight)
     }
 
-    def through_storage(placement: Placement) -> Placement:
-        if (weight := held.get(id(placement.parameter))) is None:
+    def through_storage(placement: Placed) -> Placed:
+        if (weight := held.get(id(placement.parameters[0]))) is None:
             return placement
+        assert isinstance(placement, Placement)  # No recipe covers stacked experts.
         like = torch.empty((), dtype=torch.bfloat16, device=placement.parameter.device)
         return replace(
             placement, parameter=placeholder(like, placement.parameter.shape), fp8=weight

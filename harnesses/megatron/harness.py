@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from megatron.core.inference.config import InferenceConfig
 from megatron.core.inference.utils import InferenceMode
-from megatron.core.transformer.transformer_config import TransformerConfig
 
 from certify.protocol import (
     Completion,
@@ -126,7 +125,7 @@ class MegatronHarness(TorchHarness):
             return
         # Transformer Engine keeps what a backward pass needs of an FP8 weight only with gradients.
         with devices.stand_ins(self.device), torch.set_grad_enabled(self.setup.role == "training"):
-            config = self._model_settings.build("model", TransformerConfig, **self.chosen.fixed)
+            config = self._model_settings.build_model()
             groups = make_groups(self.setup)
             self.network = build_network(self.setup, config, groups, self.device)
         self._install_kernels()

@@ -18,10 +18,10 @@ from torch import Tensor
 from certify.core.spec import MLP, Attention, Mamba2, ModelSpec, MoE
 from certify.protocol import Setup, UsageError
 from harnesses.common.mamba import Mamba
-from harnesses.kernels import Kernels, StateBatch
-from harnesses.megatron.attention import context_of, packed_offsets
+from harnesses.kernels import Kernels
 from harnesses.megatron.compat import mamba
-from harnesses.megatron.compat.layers import announce_use, torch_norm
+from harnesses.megatron.compat.layers import CoreAttention, announce_use, torch_norm
+from harnesses.megatron.mixing import mixed
 
 LETTERS = {Mamba2: "M", Attention: "*", MLP: "-", MoE: "E"}  # Of a `hybrid_layer_pattern`.
 
@@ -74,7 +74,7 @@ def _local_spec(spec: ModelSpec) -> Any:
     dense = get_gpt_layer_local_spec().submodules
     sparse = get_gpt_layer_local_spec(spec.experts or None).submodules
     add = dense.mlp_bda
-    dense.self_attention.submodules.core_attention = lambda **_: torch.nn.Module()
+    dense.self_attention.submodules.core_attention = CoreAttention
 
     def layer(kind: type, **parts: Any) -> Any:
         return ModuleSpec(kind, submodules=TransformerLayerSubmodules(**parts))
@@ -108,23 +108,9 @@ def mamba_forward(
     inference_context: Any = None,
     packed_seq_params: Any = None,
 ) -> tuple[Tensor, None]:
-    """On [length, batch, hidden]. The rows of no request reach no state, and leave as zeros."""
-    projected = mixer.in_proj(hidden)[0]
-
-    def mix(layer: Mamba, whole: Tensor) -> Tensor:
-        (length, sequences), states = whole.shape[:2], None
-        if inference_context is not None:
-            batch, states = mamba.cached_states(mixer, inference_context)
-        elif packed_seq_params is not None:
-            batch = StateBatch(packed_offsets(packed_seq_params))
-        else:
-            counted = torch.arange(sequences + 1, dtype=torch.int32, device=hidden.device)
-            batch = StateBatch(counted * length)
-        rows = layer.mix(kernels, spec, whole.transpose(0, 1).flatten(0, 1), batch, states)
-        return rows.view(sequences, length, -1).transpose(0, 1)
-
-    convolution = mamba.convolution(mixer)
+    """On [length, batch, hidden]."""
+    projected, convolution = mixer.in_proj(hidden)[0], mamba.convolution(mixer)
     announce_use(mixer.norm)
     layer = Mamba(*convolution, mixer.A_log, mixer.D, mixer.dt_bias, mixer.norm.weight)
-    split = context_of(mixer, len(projected), packed_seq_params, hidden.device)
-    return mixer.out_proj(layer.across(split, spec, projected, mix))
+    batch = projected, packed_seq_params, inference_context
+    return mixer.out_proj(mixed(kernels, spec, layer, mixer, *batch))

@@ -35,6 +35,8 @@ def router_forward(
         route = partial(route, sigmoid_bias=router.expert_bias, scale=scale)
         if (groups := config.moe_router_num_groups or 1) > 1:
             route = partial(route, groups=groups, top_groups=config.moe_router_group_topk)
+    if router.bias is not None:
+        route = partial(route, bias=router.bias)
     normalize = not config.moe_router_pre_softmax
     probs, chosen = route(x, router.weight, router.topk, normalize, dtype, *forced)
 
@@ -46,6 +48,6 @@ def router_forward(
                 "Under tensor parallelism, a router's auxiliary loss has the right gradient only "
                 "with sequence_parallel=True. Set that, or switch the loss off."
             )
-        logits = router_logits(x, router.weight, dtype).view(*hidden.shape[:2], -1)
+        logits = router_logits(x, router.weight, dtype, router.bias).view(*hidden.shape[:2], -1)
         probs = with_losses(router, probs, logits, padding_mask, packed_seq_params)
     return probs, chosen

@@ -2,7 +2,7 @@
 
 from certify.protocol import Setup
 from harnesses.common.readout import OUR_DRAW
-from harnesses.megatron import fp8, sampling
+from harnesses.megatron import delta, fp8, sampling
 from harnesses.megatron.settings import SECTIONS, Settings
 
 
@@ -19,6 +19,7 @@ def unlike_a_job(setup: Setup, settings: Settings) -> list[str]:
         "PyTorch's log_softmax: an RL framework's own may round otherwise": not (
             generating or invariant
         ),
+        delta.NOTE: setup.model.spec.delta,
         fp8.NOTE: fp8.asked(setup),
         f"certify's defaults stand in for Megatron's: {', '.join(changed)}": changed,
     }

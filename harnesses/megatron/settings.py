@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.inference.config import InferenceConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.quantization.quant_config import RecipeConfig
-from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from certify.protocol import Setup, UsageError
 from harnesses.limits.megatron import PAD_EXPERTS, check_names
@@ -53,6 +53,12 @@ class Settings:
         if isinstance(values.get("quant_recipe"), dict):
             values["quant_recipe"] = RecipeConfig.from_config_dict(values["quant_recipe"])
         return kind(**values)
+
+    def build_model(self) -> Any:
+        latent = self.fixed.get("multi_latent_attention")
+        return self.build(
+            "model", MLATransformerConfig if latent else TransformerConfig, **self.fixed
+        )
 
     def changed(self, given: dict[str, Any], kinds: dict[str, Any]) -> list[str]:
         """The settings that are neither the user's nor Megatron's defaults."""
@@ -115,7 +121,7 @@ def resolve(setup: Setup, device: torch.device) -> Settings:
         mamba.make_deterministic()
     try:
         for name, kind in SECTIONS[role].items():
-            settings.build(name, kind, **(fixed if name == "model" else {}))
+            settings.build_model() if name == "model" else settings.build(name, kind)
     except (AssertionError, ValueError, TypeError, ImportError) as error:
         raise UsageError(f"Megatron refuses the settings of {role}: {error}") from None
     if role == "generation":

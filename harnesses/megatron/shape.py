@@ -4,17 +4,40 @@ from typing import Any
 
 import torch
 from megatron.core.activations import squared_relu
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 
-from certify.core.spec import ModelSpec
+from certify.core.spec import LatentAttention, ModelSpec
 from certify.protocol import Setup
 from harnesses.common import platform
+from harnesses.megatron import delta, latent
 
 
 def arithmetic_settings(spec: ModelSpec) -> dict[str, Any]:
     """Those that say what a block computes."""
     activation = torch.nn.functional.silu if spec.gated else squared_relu
-    settings = {"gated_linear_unit": spec.gated, "activation_func": activation}
-    if (moe := spec.moe) and moe.router == "sigmoid":
+    attention, moe = spec.attention, spec.moe
+    settings = {
+        "gated_linear_unit": spec.gated,
+        "activation_func": activation,
+        "layernorm_zero_centered_gamma": spec.norm_offset,
+        "attention_output_gate": attention.gate,
+        "softmax_type": "learnable" if attention.sinks else "vanilla",
+        "add_bias_linear": bool(moe and moe.bias),
+        "moe_latent_size": moe and moe.latent,
+    }
+    if isinstance(attention, LatentAttention):
+        settings |= latent.settings(attention)
+    elif attention.scale is not None:
+        settings["softmax_scale"] = attention.scale
+    if spec.delta:
+        settings |= delta.settings(spec.delta)
+    if moe and moe.activation == "clamped_swiglu":
+        settings |= {
+            "activation_func": quick_gelu,
+            "activation_func_clamp_value": moe.limit,
+            "glu_linear_offset": 1.0,
+        }
+    if moe and moe.router == "sigmoid":
         settings |= {
             "moe_router_score_function": "sigmoid",
             "moe_router_enable_expert_bias": True,
@@ -26,7 +49,7 @@ def arithmetic_settings(spec: ModelSpec) -> dict[str, Any]:
     if moe and moe.shared:
         settings |= {
             "moe_shared_expert_intermediate_size": moe.shared.width,
-            "moe_shared_expert_gate": False,
+            "moe_shared_expert_gate": moe.shared_gate,
             "moe_shared_expert_overlap": False,
         }
     return settings
@@ -35,7 +58,7 @@ def arithmetic_settings(spec: ModelSpec) -> dict[str, Any]:
 def fixed_settings(setup: Setup, device: torch.device) -> dict[str, Any]:
     layout, precision, spec = setup.side.layout, setup.config.precision, setup.model.spec
     dtype, attention, mlp = platform.DTYPES[precision.dtype], spec.attention, spec.mlp or spec.moe
-    settings = arithmetic_settings(spec) | {
+    settings = {
         "num_layers": len(spec.layers),
         "hidden_size": spec.hidden_size,
         "ffn_hidden_size": mlp.width if mlp else None,
@@ -45,7 +68,6 @@ def fixed_settings(setup: Setup, device: torch.device) -> dict[str, Any]:
         "normalization": "RMSNorm",
         "layernorm_epsilon": spec.norm_epsilon,
         "qk_layernorm": attention.qk_norm,
-        "add_bias_linear": False,
         "add_qkv_bias": attention.qkv_bias,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
@@ -61,7 +83,11 @@ def fixed_settings(setup: Setup, device: torch.device) -> dict[str, Any]:
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": layout.etp,
         "sequence_parallel": layout.sequence_parallel,
-    }
+    } | arithmetic_settings(spec)
+    if isinstance(attention, LatentAttention):
+        settings |= latent.rope_settings(attention)
+    if spec.delta:
+        settings["linear_attention_freq"] = [int(spec.delta in layer) for layer in spec.layers]
     if spec.windows:
         (window,) = spec.windows
         slides = [int(bool(spec.window(layer))) for layer in range(len(spec.layers))]

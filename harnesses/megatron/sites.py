@@ -4,6 +4,7 @@ The paths are the same for local, Transformer Engine and `inference_optimized` l
 fuse a norm into the linear after it, and leave an identity in the norm's place.
 """
 
+from certify.core.spec import LatentAttention, ModelSpec
 from harnesses.megatron.compat.mamba import projects_batch_first
 from harnesses.tracing.points import Site
 
@@ -21,9 +22,25 @@ LAYER = {
     "mlp": Site(outputs=("moe",), rerun=False),
     "mlp.shared_experts.linear_fc1": Site(outputs=("gate_up",)),
     "mlp.shared_experts.linear_fc2": Site(("activation",), ("down",)),
+    "mlp.fc1_latent_proj": Site(outputs=("latent_down",)),
+    "mlp.fc2_latent_proj": Site(("routed",), ("latent_up",)),
+    # Latent attention.
+    "self_attention.linear_q_down_proj": Site(outputs=("q_a",)),
+    "self_attention.linear_q_up_proj": Site(outputs=("q",)),
+    "self_attention.linear_q_proj": Site(outputs=("q",)),
+    "self_attention.linear_kv_down_proj": Site(outputs=("kv_a",)),
+    "self_attention.kv_layernorm": Site(outputs=("kv_a_norm",), needs="weight"),
+    # The delta rule.
+    "self_attention.in_proj": Site(outputs=("projected",)),
+    "self_attention.out_proj": Site(("gated_norm",), ("o",)),
     # What only a hybrid has.
     "norm": Site(("input",), ("norm",), needs="weight"),
     "mixer.in_proj": Site(outputs=("projected",), transposed=projects_batch_first),
     "mixer.out_proj": Site(("gated_norm",), ("o",), transposed=projects_batch_first),
 }
 HEAD = dict.fromkeys(("final_layernorm", "final_norm"), Site(("input",), ("final_norm",)))
+
+
+def variants(spec: ModelSpec) -> dict[str, Site]:
+    latent = Site(outputs=("q_a_norm",), needs="weight")
+    return {"self_attention.q_layernorm": latent} if spec.blocks(LatentAttention) else {}

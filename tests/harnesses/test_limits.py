@@ -118,7 +118,7 @@ def test_the_plugins_refusals_are_foreseen(option, runs):
         ("tiny-glm", {"n_group": 3}, False),
         ("tiny-dense", {"hidden_act": "gelu"}, False),
         ("tiny-hybrid", {}, True),
-        ("tiny-hybrid", {"moe_latent_size": 64}, False),
+        ("tiny-hybrid", {"moe_latent_size": 64}, True),
         ("tiny-hybrid", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}, True),
         ("tiny-hybrid", {"layers_block_type": ["mamba", "mlp"]}, False),
     ],

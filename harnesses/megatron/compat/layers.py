@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from megatron.core.extensions import transformer_engine
 from megatron.core.models.backends import WrappedTorchNorm
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import attention
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import is_layer_window_attention
@@ -38,12 +39,53 @@ def _merge_heads(x: torch.Tensor, pattern: str) -> torch.Tensor:
 
 
 def torch_norm(config: Any, hidden_size: int, eps: float = 0, **_: Any) -> torch.nn.Module:
-    """Megatron's own, which refuses sequence parallelism only for want of this mark."""
+    """Megatron's own, which refuses sequence parallelism only for want of this mark.
+
+    If it is zero-centred, only the kernels can run it.
+    """
     whole = copy.copy(config)
-    whole.sequence_parallel = False
+    whole.sequence_parallel = whole.layernorm_zero_centered_gamma = False
     norm = WrappedTorchNorm(whole, hidden_size, eps or config.layernorm_epsilon)
     norm.weight.sequence_parallel = config.sequence_parallel
+    norm.zero_centered_gamma = config.layernorm_zero_centered_gamma
     return norm
+
+
+def is_centred(norm: Any) -> bool:
+    """Whether it multiplies by 1 + weight."""
+    return getattr(norm, "zero_centered_gamma", False)
+
+
+def is_plain_norm(norm: Any, config: Any) -> bool:
+    weighted = hasattr(norm, "weight") and getattr(norm, "bias", None) is None
+    return weighted and is_centred(norm) == config.layernorm_zero_centered_gamma
+
+
+def is_summed(config: Any, parameter: torch.Tensor) -> bool:
+    """Whether `finalize_model_grads` adds up the TP ranks' gradients, for a mark that it has."""
+    scattered = config.sequence_parallel and getattr(parameter, "sequence_parallel", False)
+    return scattered or getattr(parameter, "sum_gradients_across_tp_domain", False)
+
+
+def bias_of(linear: Any) -> torch.Tensor | None:
+    """Transformer Engine has an empty one in place of none."""
+    return linear.bias if linear.bias is not None and linear.bias.numel() else None
+
+
+class CoreAttention(torch.nn.Module):
+    """The parameter of Megatron's own, whose local form refuses context parallelism."""
+
+    def __init__(self, config: Any, **_: Any) -> None:
+        super().__init__()
+        if config.softmax_type == "learnable":
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, dtype=config.params_dtype))
+            set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+
+def sinks(module: Any) -> Any:
+    """Of an attention layer, or None."""
+    return getattr(module.core_attention, "softmax_offset", None)
 
 
 def softmax_scale(module: Any, q: torch.Tensor) -> float:
@@ -76,13 +118,13 @@ def cached(module: Any, context: Any, q: Any, k: Any, v: Any) -> tuple[Any, Any,
     return keys, values, table
 
 
-def expert_weights(experts: Any, linear: str) -> list[torch.nn.Parameter]:
-    """Each local expert's `linear_fc1` or `linear_fc2`, from a sequential or a grouped MLP."""
+def expert_weights(experts: Any, linear: str, kind: str = "weight") -> list[torch.nn.Parameter]:
+    """Of each local expert's `linear_fc1` or `linear_fc2`, from a sequential or a grouped MLP."""
     if hasattr(experts, "local_experts"):
         # Every pass asks, and a module's attributes are ten times slower than its dictionaries.
-        return [it._modules[linear]._parameters["weight"] for it in experts.local_experts]
+        return [it._modules[linear]._parameters[kind] for it in experts.local_experts]
     grouped = getattr(experts, linear)
-    return [getattr(grouped, f"weight{index}") for index in range(experts.num_local_experts)]
+    return [getattr(grouped, f"{kind}{index}") for index in range(experts.num_local_experts)]
 
 
 def expert_linears(experts: Any) -> list[Any]:
@@ -104,6 +146,13 @@ def widen_bias(router: Any) -> None:
     """Casting a model rounds this buffer. Megatron widens it again, but only once it routes."""
     if router.expert_bias is not None:
         router.expert_bias.data = router.expert_bias.data.float()
+
+
+def keep_biases_apart(experts: Any) -> None:
+    """With this mark, Megatron would add up the gradients of the TP ranks' different experts."""
+    if experts.config.add_bias_linear:
+        for bias in expert_weights(experts, "linear_fc2", "bias"):
+            bias.sequence_parallel = False  # type: ignore[attr-defined]
 
 
 def norm_weight(norm: Any, linear: Any) -> torch.nn.Parameter:

@@ -9,7 +9,7 @@ from megatron.core.ssm import mamba_context_parallel, mamba_mixer
 from megatron.core.transformer import ModuleSpec
 from torch.nn.functional import pad
 
-from harnesses.common.mamba import States
+from harnesses.common.mixer import States
 from harnesses.kernels import StateBatch
 from harnesses.megatron.compat import patched, require
 from harnesses.megatron.compat.layers import HAVE_TE, announce_use, torch_norm

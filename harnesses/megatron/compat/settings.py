@@ -19,6 +19,7 @@ OPTIONAL = {
     "moe_num_hash_layers",
     "moe_shared_expert_glu_interleave_size",
     "moe_shortcut_connection",
+    "moe_use_norm_before_up_proj",
     "moe_virtual_expert_load_balance",
     "wide_residual",
 }
