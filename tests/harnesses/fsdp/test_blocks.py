@@ -6,10 +6,9 @@ from tests import checkpoints
 from tests.harnesses.fsdp.test_gradients import compare_with_one_rank
 from tests.harnesses.fsdp.test_runs import FSDP, LORA, STEPS
 from tests.harnesses.megatron.forked import assert_certified, layout, run_small
-from tests.harnesses.transformers.test_block_runs import save_in_mxfp4
+from tests.harnesses.transformers.test_block_runs import each_block_once, save_in_mxfp4
 
 slow = pytest.mark.slow
-LAYERS = {"tiny-latent-experts": 3}
 
 
 @slow
@@ -28,7 +27,7 @@ LAYERS = {"tiny-latent-experts": 3}
     ids=str,
 )
 def test_each_layout_stays_certified_as_the_weights_move(tmp_path, model, sizes, more):
-    settings = *FSDP, *STEPS, "steps=1", "accuracy=true", f"model.layers={LAYERS.get(model, 2)}"
+    settings = *FSDP, *STEPS, "steps=1", "accuracy=true", each_block_once(model)
     report = run_small(
         tmp_path / "run", *settings, *layout("training", **sizes), *more, model=model
     )

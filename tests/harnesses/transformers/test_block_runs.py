@@ -24,6 +24,10 @@ PRESETS = {
 }
 
 
+def each_block_once(preset):
+    return f"model.layers={3 if preset == 'tiny-latent-experts' else 2}"
+
+
 def assert_right(folder):
     with only("generation-vs-scoring"):
         report = run_inline(folder.with_name("run"), "precision.dtype=fp32", model=folder)
@@ -43,7 +47,8 @@ def test_a_preset_stays_certified_through_a_step(tmp_path, preset):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_certifies_under_standard(tmp_path, preset):
-    report = run_inline(tmp_path / "run", "suite=standard", "accuracy=false", model=preset)
+    settings = "suite=standard", "accuracy=false", each_block_once(preset)
+    report = run_inline(tmp_path / "run", *settings, model=preset)
     assert report.verdict == "CERTIFIED", report.reasons
 
 

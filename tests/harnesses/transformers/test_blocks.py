@@ -129,6 +129,15 @@ def test_adapters_act_as_pefts_own_and_merge_to_the_same_bits(name, parameters):
     assert_same_bits(merged(IDS, use_cache=False).logits, ours.logits)
 
 
+@slow
+def test_norms_that_the_loader_widens_beside_fp16_take_the_models_dtype(tmp_path):
+    (plain := build("gpt-oss")).save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float16")
+    assert loaded.model.norm.weight.dtype == torch.float32
+    make_invariant(loaded), make_invariant(plain.half())
+    assert_same_bits(loaded(IDS).logits, plain(IDS).logits)
+
+
 def test_another_familys_module_is_refused():
     model = build("deepseek")
     model.model.layers[0].mlp = build("gemma").model.layers[0].mlp
