@@ -12,6 +12,7 @@ from harnesses.kernels.record import Arguments, Draws, Operator, wide
 
 _UNIT_MASS = 2.0**40  # Masses are at most 1, so int64 holds the sum of 2^22 of them.
 _SORTED_AT_ONCE = 2**24  # Top-p needs some 40 bytes for each logit that it sorts.
+_WIDENED_AT_ONCE = 2**22  # On a CPU, a larger copy costs more in page faults than in arithmetic.
 
 
 def logprobs(
@@ -80,6 +81,10 @@ def _least_in_nucleus(logits: Tensor, top_p: float) -> Tensor:
 
 
 def _forward(logits: Tensor, tokens: Tensor, *settings: Any) -> Tensor:
+    at_once = 1 + _WIDENED_AT_ONCE // max(1, logits.shape[1])
+    if logits.is_cpu and len(logits) > at_once:
+        pieces = zip(logits.split(at_once), tokens.split(at_once), strict=True)
+        return torch.cat([_forward(*piece, *settings) for piece in pieces])
     processed = unit_stride(_process(logits, *settings))
     return backend(logits).log_softmax_at(processed, tokens)
 

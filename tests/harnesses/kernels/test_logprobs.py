@@ -114,3 +114,10 @@ def test_bad_settings_are_named(setting):
 def test_a_token_outside_the_vocabulary_is_refused(token):
     with pytest.raises(ValueError, match="outside the vocabulary of 4"):
         logprobs(torch.ones(1, 4), torch.tensor([token]))
+
+
+def test_a_large_call_gives_each_row_its_own_logprob():
+    logits = torch.randn(7, 50_021, generator=torch.Generator().manual_seed(0)).bfloat16()
+    index = torch.arange(100) % 7  # A CPU takes so many in two parts.
+    expected = logprobs(logits, torch.arange(7), 0.7)[index]
+    checks.assert_same_bits(logprobs(logits[index], index, 0.7), expected)
