@@ -25,6 +25,9 @@ DEFAULTS = {
     # glibc would unmap each freed tensor, and fault its pages in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    # That threshold is its limit, which logits pass. They come from spare heap, or else huge pages.
+    "MALLOC_TOP_PAD_": str(2**29),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 LAST_WORDS_SECONDS = 2  # A daemon that a worker left behind may hold its output open for ever.
 

@@ -14,6 +14,7 @@ from harnesses.kernels.logprobs import stock_truncate
 
 DIGEST_ROWS = 64  # At a time, which bounds the int64 copy of the logits.
 DIGEST_WORDS = 4096
+CACHED_VALUES = 2**17  # About 1 MiB of float64.
 PAST_A_STOP = 4  # The further tokens that an engine is asked for, where a request is to stop.
 OUR_DRAW = "certify draws each token from the engine's logits, so every schedule decodes the same"
 # From logits, a temperature, top-k and top-p to float32 logits, with -inf for what is cut.
@@ -52,13 +53,21 @@ class Readout:
 
     def _sample(self, logits: torch.Tensor, keys: Sequence[tuple[int, int]]) -> torch.Tensor:
         """Draw a token from each row, with noise keyed by its (request id, position)."""
+        noise = [[uniform(self.sampling.seed, *key)] for key in keys]
+        shares = logits.new_tensor(noise, dtype=torch.float64)
+        return _in_pieces(self._draw, logits.detach(), shares)
+
+    def _draw(self, logits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         processed = self._truncate(logits[:, self._columns], *self._processing)
         processed = processed[:, : self.vocabulary]
         # No softmax: vLLM's invariant mode replaces it with one that cannot do float64.
-        cumulative = processed.double().sub_(processed.amax(-1, keepdim=True)).exp_().cumsum(-1)
-        noise = [[uniform(self.sampling.seed, *key)] for key in keys]
-        targets = cumulative.new_tensor(noise) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0]
+        masses = processed.double().sub_(processed.amax(-1, keepdim=True))
+        if masses.is_cpu:  # PyTorch's goes to MKL, which is four times slower on AMD processors.
+            np.exp(masses.numpy(), out=masses.numpy())
+        else:
+            masses.exp_()
+        cumulative = masses.cumsum_(-1)
+        tokens = torch.searchsorted(cumulative, noise * cumulative[:, -1:], right=True)[:, 0]
         return tokens.clamp(max=self.vocabulary - 1)  # A row of NaN falls off the end.
 
     def read(self, logits: torch.Tensor, tokens: torch.Tensor) -> Completion:
@@ -94,8 +103,11 @@ class Readout:
     def _log_softmax(
         self, logits: torch.Tensor, tokens: torch.Tensor, *processing: Any
     ) -> torch.Tensor:
-        logits = self._truncate(logits, *processing) if processing else logits.float()
-        return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        def read(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+            logits = self._truncate(logits, *processing) if processing else logits.float()
+            return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
+        return _in_pieces(read, logits, tokens)
 
 
 def join(parts: Sequence[Completion]) -> Completion:
@@ -119,11 +131,22 @@ def row_digests(rows: torch.Tensor, at_once: int = DIGEST_ROWS) -> torch.Tensor:
     It is a sum of integers, modulo 2^64, so the order of summation does not matter.
     """
     multipliers = _multipliers(rows.shape[1], rows.device)
-    sums = [
-        (chunk.float().contiguous().view(torch.int32).long() * multipliers).sum(-1)
-        for chunk in rows.split(at_once)
-    ]
-    return torch.cat(sums)
+
+    def digest(chunk: torch.Tensor) -> torch.Tensor:
+        words = chunk.detach().float().contiguous().view(torch.int32)
+        if words.is_cpu:  # In one pass, where PyTorch takes three.
+            return torch.from_numpy(np.einsum("ij,j->i", words.numpy(), multipliers.numpy()))
+        return (words.long() * multipliers).sum(-1)
+
+    return torch.cat([_in_pieces(digest, chunk) for chunk in rows.split(at_once)])
+
+
+def _in_pieces(function: Callable[..., torch.Tensor], *rows: torch.Tensor) -> torch.Tensor:
+    """On a CPU, a few rows at a time, so that what it computes from them stays in the cache."""
+    at_once = 1 + CACHED_VALUES // rows[0].shape[1]
+    if not rows[0].is_cpu or len(rows[0]) <= at_once:
+        return function(*rows)
+    return torch.cat(list(map(function, *(it.split(at_once) for it in rows))))
 
 
 def tensor_digest(tensor: torch.Tensor) -> int:

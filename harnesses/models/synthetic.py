@@ -13,7 +13,7 @@ import torch
 
 from certify.core.spec import ModelSpec
 
-CHUNK = 1 << 24
+CHUNK, CPU_CHUNK = 1 << 24, 1 << 17  # Values at a time. The second fits in a processor's cache.
 LOGIT_SPREAD = 2.0
 EMBEDDINGS = "model.embed_tokens.weight", "backbone.embeddings.weight", "lm_head.weight"
 FINAL_NORMS = "model.norm.weight", "backbone.norm_f.weight"
@@ -47,13 +47,14 @@ def synthetic_tensor(
 
         fill(values, keys, step, mean)
         return values.view(*shape)
-    for start in range(0, len(values), CHUNK):
-        state = torch.arange(start, min(start + CHUNK, len(values)), device=device)
+    chunk = CPU_CHUNK if values.is_cpu else CHUNK
+    for start in range(0, len(values), chunk):
+        state = torch.arange(start, min(start + chunk, len(values)), device=device)
         for key, odd in zip(keys, (0x21F0AAAD, 0x735A2D97), strict=True):
             state ^= (state >> 15) ^ key
             state.mul_(odd).bitwise_and_(0xFFFFFFFF)
         uniform = (state >> 16).float().sub_(32767.5)
-        values[start : start + CHUNK] = uniform.mul_(step).add_(mean)
+        values[start : start + chunk] = uniform.mul_(step).add_(mean)
     return values.view(*shape)
 
 

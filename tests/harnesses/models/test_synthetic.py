@@ -16,7 +16,7 @@ def bits(seed=0, name="a.weight", device=CPU):
 def test_values_depend_on_seed_and_name_alone(monkeypatch):
     first = bits()
     assert bits(seed=1) != first != bits(name="b.weight")
-    monkeypatch.setattr(synthetic, "CHUNK", 100)
+    monkeypatch.setattr(synthetic, "CPU_CHUNK", 100)
     assert bits() == first
 
 
