@@ -7,6 +7,7 @@ from tests.harnesses.fsdp.test_gradients import compare_with_one_rank
 from tests.harnesses.fsdp.test_runs import FSDP, LORA, STEPS
 from tests.harnesses.megatron.forked import assert_certified, layout, run_small
 from tests.harnesses.transformers.test_block_runs import each_block_once, save_in_mxfp4
+from tests.inline import on_both_sides
 
 slow = pytest.mark.slow
 
@@ -58,6 +59,19 @@ def test_shards_load_from_a_checkpoints_files(tmp_path, kind):
     folder = tmp_path / "model"
     save_in_mxfp4(folder) if kind == "mxfp4" else checkpoints.save(kind, folder)
     assert_certified(run_small(tmp_path / "run", *FSDP, "training.layout.dp=2", model=folder))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [("tiny-gemma", {"tp": 2}), ("tiny-deltanet", {"tp": 2}), ("tiny-mla", {"dp": 2})],
+    ids=str,
+)
+def test_stock_fails_by_rounding_alone(tmp_path, model, sizes):
+    settings = *FSDP, *STEPS, "steps=1", *on_both_sides("stack=stock"), "precision.dtype=fp32"
+    report = run_small(tmp_path / "run", *settings, *layout("training", **sizes), model=model)
+    assert report.verdict == "FAILED" and report.metrics.max_abs_diff < 1e-3, report.error
+    assert report.refits[-1].moved > 0 and not report.refits[-1].differing
 
 
 @pytest.mark.parametrize(
