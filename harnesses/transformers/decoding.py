@@ -112,7 +112,8 @@ class Decoder:
             stream.cached += len(chunk)
         ready = [row for row, stream in enumerate(running) if stream.cached == len(stream.tokens)]
         if ready:
-            self._sample([running[row] for row in ready], logits[ready])
+            whole = len(ready) == len(running)  # Then no copy of the logits is needed.
+            self._sample([running[row] for row in ready], logits if whole else logits[ready])
         return len(ready)
 
     def _sample(self, streams: Sequence[Stream], logits: torch.Tensor) -> None:

@@ -40,7 +40,10 @@ def teacher_force(
     held = torch.isin(needed, own)
     kept, places = (needed[held] - own[0]).unique(return_inverse=True)
     logits = forward(requests, inputs, None, logits_to_keep=kept)
-    logits = logits[torch.tensor(rows, device=device)[held], places]
+    index = torch.tensor(rows, device=device)[held] * len(kept) + places
+    logits = logits.flatten(0, 1)
+    if len(index) < len(logits):  # The index ascends, so otherwise it would copy every row.
+        logits = logits.index_select(0, index)
     if forward.context_group is None:
         results, logprobs = readout.read_for_loss(logits, tokens)
     else:
