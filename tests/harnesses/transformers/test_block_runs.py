@@ -62,6 +62,14 @@ def test_stock_fails_by_rounding_alone(tmp_path, preset):
     assert all(it.error <= it.limit for it in (*report.accuracy, *report.operator_accuracy))
 
 
+def test_latent_experts_certify_in_mxfp8(tmp_path):
+    settings = "precision.recipe=routed-experts-mxfp8", "model.layers=3"
+    with only("generation-vs-scoring"):
+        report = run_inline(tmp_path / "run", *settings, model="tiny-latent-experts")
+    assert report.verdict == "CERTIFIED", report.reasons
+    assert any("MXFP8 matmuls are emulated" in it for it in report.scope.substitutions)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpoint_certifies_and_is_right(tmp_path, name):
     build(name).save_pretrained(tmp_path / "model", max_shard_size="400KB")

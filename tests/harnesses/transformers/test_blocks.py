@@ -55,17 +55,20 @@ def assert_same_gradients(model, stock):
 def assert_decodes_as(model, scorer):
     mask = (torch.arange(20) >= torch.tensor([[0], [14]])).long()
     options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
-    made = model.generate(IDS, attention_mask=mask, max_new_tokens=6, **options)
+    made = model.generate(
+        IDS.to(model.device), attention_mask=mask.to(model.device), max_new_tokens=6, **options
+    )
     for row, start in enumerate((0, 14)):
         scored = scorer(made.sequences[row : row + 1, start:-1], use_cache=False).logits[0, -6:]
         assert_same_bits(torch.stack(made.logits)[:, row], scored.float())
 
 
 @EACH
-def test_it_is_close_to_stock_and_decodes_with_the_bits_of_prefill(name):
-    stock, model = build(name), build(name)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_is_close_to_stock_and_decodes_with_the_bits_of_prefill(name, device):
+    stock, model, ids = build(name).to(device), build(name).to(device), IDS.to(device)
     make_invariant(model)
-    ours, theirs = (it(IDS, labels=IDS, use_cache=False) for it in (model, stock))
+    ours, theirs = (it(ids, labels=ids, use_cache=False) for it in (model, stock))
     torch.testing.assert_close(ours.logits, theirs.logits, atol=2e-4, rtol=0)
     (ours.loss + theirs.loss).backward()
     assert_same_gradients(model, stock)
