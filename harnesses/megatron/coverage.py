@@ -24,7 +24,7 @@ from harnesses.common import forwards
 from harnesses.common.forwards import is_patched, is_replaced, origin
 from harnesses.megatron import delta, latent
 from harnesses.megatron.compat.delta import GatedDeltaNet
-from harnesses.megatron.compat.layers import is_plain_norm, window
+from harnesses.megatron.compat.layers import is_plain_norm, misgrouped, window
 from harnesses.megatron.compat.settings import setting
 from harnesses.megatron.shape import arithmetic_settings
 
@@ -124,6 +124,12 @@ def uncovered(model: Any, spec: ModelSpec) -> Iterator[str]:
     yield from _other_blocks(model, spec)
     yield from _other_positions(model, spec)
     yield from _other_windows(model, spec)
+    mixtures = (module for kind, module in places(model) if kind == "mixture")
+    if any(hasattr(it, "main_grad") for layer in mixtures for it in misgrouped(layer.experts)):
+        yield (
+            "DistributedDataParallel would not add up the gradients of the experts' copies on "
+            "other TP ranks. Call make_invariant before wrapping the model."
+        )
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             yield (

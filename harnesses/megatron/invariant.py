@@ -18,7 +18,7 @@ from harnesses.limits.models import check_invariant
 from harnesses.limits.releases import naming_seams
 from harnesses.megatron import coverage, delta, latent
 from harnesses.megatron.attention import check_mask, self_attention, use_attention
-from harnesses.megatron.compat.layers import keep_biases_apart, widen_bias
+from harnesses.megatron.compat.layers import mark_experts, widen_bias
 from harnesses.megatron.experts import Mixture, pack
 from harnesses.megatron.forwards import Forwards
 from harnesses.megatron.hybrid import mamba_forward
@@ -104,7 +104,7 @@ def install(
             use_attention(module, kernels)
         elif kind == "mixture":
             pack(module.experts)
-            keep_biases_apart(module.experts)
+            mark_experts(module.experts)
             widen_bias(module.router)
     model.position_embedding_type = "none"  # Attention has its own table.
     return operators

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import isclose
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel as parallel
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
@@ -164,9 +165,9 @@ class Latent:
         latent, k_pe = self._down(module.linear_kv_down_proj, hidden, sum(sizes)).split(sizes, -1)
         announce_use(module.linear_kv_up_proj)
         latent = forwards.fused_norm(module.linear_kv_up_proj, module.kv_layernorm(latent))
-        return [
-            as_rows(forwards.spread(it, forwards.config.sequence_parallel)) for it in (latent, k_pe)
-        ]
+        # As one tensor: older releases do not reduce a gradient that is a view.
+        both = forwards.spread(torch.cat([latent, k_pe], -1), forwards.config.sequence_parallel)
+        return list(as_rows(both).split(sizes, -1))
 
     def _down(self, linear: Any, hidden: Tensor, width: int) -> Tensor:
         """All columns, of the rows that `hidden` has."""

@@ -5,10 +5,11 @@ import pytest
 from certify.core.errors import UsageError
 from harnesses.limits.megatron import version
 from tests.faults.running import only
-from tests.harnesses.megatron.forked import run_forked
+from tests.harnesses.megatron.forked import on_ranks, run_forked
 from tests.harnesses.megatron.test_context import (  # noqa: F401
     test_a_jobs_own_slices_have_the_logits_of_one_rank,
 )
+from tests.harnesses.megatron.test_own_families import each_family, saved  # noqa: F401
 from tests.harnesses.megatron.test_own_job import (  # noqa: F401
     test_a_mask_or_autocast_that_would_matter_is_refused,
     test_auxiliary_losses_and_their_gradients_match_megatrons,
@@ -47,6 +48,12 @@ def test_ranks_certify_padded_and_packed(tmp_path, model, layout):
         report = run(tmp_path, *settings, layers, model=model)
     common.assert_certified(report)
     assert "packing" in {scenario.name for scenario in report.scenarios}
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"tp": 2, "sequence_parallel": True}], ids=str)
+def test_a_jobs_own_blocks_have_the_gradients_of_transformers(tmp_path, saved, sizes):  # noqa: F811
+    """Releases differ in which gradients they sum over TP."""
+    on_ranks(tmp_path, 2, each_family, saved, sizes, ["gpt-oss", "moonlight", "qwen3.5-moe"])
 
 
 def test_stock_fails(tmp_path):

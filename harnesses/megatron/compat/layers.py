@@ -148,11 +148,20 @@ def widen_bias(router: Any) -> None:
         router.expert_bias.data = router.expert_bias.data.float()
 
 
-def keep_biases_apart(experts: Any) -> None:
-    """With this mark, Megatron would add up the gradients of the TP ranks' different experts."""
+def misgrouped(experts: Any) -> list[Any]:
+    """Without EP, older releases reduce these over the dense DP ranks, even if ETP is not TP."""
+    config = experts.config
+    apart = config.expert_tensor_parallel_size != config.tensor_model_parallel_size
+    return [it for it in experts.parameters() if apart and getattr(it, "allreduce", True)]
+
+
+def mark_experts(experts: Any) -> None:
+    """Have Megatron add up the gradients of an expert's copies, and of no other expert."""
+    for parameter in misgrouped(experts):
+        parameter.allreduce = False
     if experts.config.add_bias_linear:
         for bias in expert_weights(experts, "linear_fc2", "bias"):
-            bias.sequence_parallel = False  # type: ignore[attr-defined]
+            vars(bias)["sequence_parallel"] = False
 
 
 def norm_weight(norm: Any, linear: Any) -> torch.nn.Parameter:

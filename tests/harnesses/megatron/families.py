@@ -31,6 +31,8 @@ def build(family):
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1 or name.endswith("bias") or not parameter.any():
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for experts in (it for it in model.modules() if hasattr(it, "limit")):
+        experts.limit = config.swiglu_limit  # Older releases have 7 built in.
     return model
 
 

@@ -31,6 +31,7 @@ from harnesses.common.context import zigzag
 from harnesses.megatron import hybrid, make_invariant
 from harnesses.megatron.building import block_spec
 from harnesses.megatron.compat import patched
+from harnesses.megatron.compat.delta import VARIANT
 from harnesses.megatron.compat.latent import WholeLinear, local_projections
 from harnesses.megatron.compat.layers import is_centred
 from harnesses.megatron.shape import fixed_settings
@@ -66,13 +67,15 @@ def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
     for family in FAMILIES:
         model = build(family)
-        model.save_pretrained(root / family / "weights")
+        # Qwen3.5's real files keep a layer's experts fused, as Transformers' memory does.
+        save = partial(model.save_pretrained, save_original_format="qwen" not in family)
+        save(root / family / "weights")
         output = model(TOKENS, use_cache=False).logits
         output.square().sum().backward()
         torch.save(output.detach(), root / family / "logits.pt")
         for parameter in model.parameters():
             parameter.data = parameter.grad
-        model.save_pretrained(root / family / "gradients")
+        save(root / family / "gradients")
     return root
 
 
@@ -161,7 +164,9 @@ def compare(root, family, sizes, fused):
         with_fused_latents(model)
     placed, expected = load(model, setup), torch.load(root / family / "logits.pt")
     cp = model.pg_collection.cp
-    if cp.size() == 1 and not fused and family != "latent-experts":
+    # Its own Mamba needs a GPU, and so does the delta rule of older releases.
+    runs = not setup.model.spec.recurrent or (setup.model.spec.delta and VARIANT == "gdn")
+    if runs and cp.size() == 1 and not fused:
         assert (stock_logits(model) - expected).norm() <= 2e-3 * expected.norm(), family
     make_invariant(model, architecture)
     assert is_invariant(model)
@@ -181,14 +186,14 @@ def compare(root, family, sizes, fused):
             assert_close(placed[name].read(), wanted, (family, name))
 
 
-def each_family(rank, root, sizes):
+def each_family(rank, root, sizes, families=FAMILIES):
     groups = {
         "tensor_model_parallel_size": sizes.get("tp", 1),
         "context_parallel_size": sizes.get("cp", 1),
         "expert_model_parallel_size": sizes.get("ep", 1),
     }
     with megatron(rank, expert_tensor_parallel_size=1, **groups):
-        for family, fused in *((it, False) for it in FAMILIES), ("deepseek", True):
+        for family, fused in *((it, False) for it in families), ("deepseek", True):
             compare(root, family, sizes, fused)
 
 
@@ -197,6 +202,20 @@ def each_family(rank, root, sizes):
 )
 def test_logits_and_gradients_are_those_of_transformers(tmp_path, saved, sizes):
     on_ranks(tmp_path, 2, each_family, saved, sizes)
+
+
+def wrapped_too_early(rank, root):
+    with megatron(rank, tensor_model_parallel_size=2, expert_tensor_parallel_size=1):
+        model, _, architecture = job(root, "gpt-oss", {"tp": 2})
+        for parameter in model.parameters():
+            parameter.allreduce = True  # As older releases mark them.
+        wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+        with pytest.raises(ValueError, match="before wrapping"):
+            make_invariant(wrapped, architecture)
+
+
+def test_experts_in_the_dense_gradient_buffer_are_refused(tmp_path, saved):
+    on_ranks(tmp_path, 2, wrapped_too_early, saved)
 
 
 def refusals(rank, root):
