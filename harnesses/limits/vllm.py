@@ -5,6 +5,7 @@ from collections.abc import Collection
 from importlib import metadata
 from typing import Any
 
+from certify.core.spec import LatentAttention
 from certify.core.wording import suggestion
 from certify.protocol import Capabilities, Setup, UsageError
 from harnesses.limits import unknown
@@ -23,6 +24,23 @@ CAPABILITIES = Capabilities(
     router_replay=True,
     updates=True,
     timing=True,
+)
+# Of `ModelSpec.needs`, under `invariant`.
+COVERS = (
+    "norms with an offset",
+    "norms after blocks",
+    "scaled embeddings",
+    "scaled attention",
+    "two RoPE tables",
+    "attention sinks",
+    "gated attention",
+    "latent attention",
+    "the delta rule",
+    "GeGLU",
+    "clamped SwiGLU",
+    "biased experts",
+    "a gated shared expert",
+    "latent experts",
 )
 NEUTRAL = {
     "repetition_penalty": 1.0,
@@ -173,20 +191,35 @@ def check_model(setup: Setup) -> None:
         return _check_unknown(setup)
     check_layout(setup, "vLLM")
     if side.stack == "invariant":
-        check_invariant(spec)
+        check_invariant(spec, COVERS)
         check_tensor_parallel("generation.layout.tp", side.layout.tp, spec)
-        if spec.mamba and side.options.get("enable_prefix_caching"):
+        if spec.recurrent and side.options.get("enable_prefix_caching"):
             raise UsageError(
-                "The invariant stack for vLLM does not cover cached Mamba prefixes. Set "
+                "The invariant stack for vLLM does not cover cached prefixes of a hybrid. Set "
                 "generation.options.enable_prefix_caching=false."
             )
-    elif spec.mamba:
+        if spec.blocks(LatentAttention) and setup.config.precision.dtype == "fp16":
+            raise UsageError(
+                "In float16, vLLM scales the residual stream of a model with latent attention, and "
+                "no trainer does. Use precision.dtype=bf16."
+            )
+    elif spec.recurrent:
         raise UsageError(
             f"{setup.model.name} is a hybrid, which engine=vllm does not load under "
             f"stack={side.stack}. Use generation.stack=invariant."
         )
     elif spec.moe and setup.config.precision.router == "fp64":
         raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
+
+
+def check_graphs(setup: Setup) -> None:
+    spec = setup.model.spec
+    loops = "linear" in setup.side.kernels and "grouped_linear" not in setup.side.kernels
+    if loops and (spec.moe or spec.blocks(LatentAttention)):
+        raise UsageError(
+            "generation.kernels.linear runs once for each expert or latent head, which a CUDA "
+            "graph cannot capture. Set generation.options.enforce_eager=true."
+        )
 
 
 def check_cpu(setup: Setup) -> None:

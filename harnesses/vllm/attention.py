@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import (
 )
 
 from harnesses.kernels import AttentionBatch
-from harnesses.kernels.attention import windowed
+from harnesses.kernels.attention import options
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -45,10 +45,12 @@ class PagedAttention(AttentionImpl):
         alibi_slopes: Any = None,
         sliding_window: int | None = None,
         *_: Any,
+        sinks: torch.Tensor | None = None,
         **__: Any,
     ) -> None:
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale, self.window = head_size, scale, sliding_window
+        self.sinks = sinks
 
     def do_kv_cache_update(
         self,
@@ -86,7 +88,7 @@ class PagedAttention(AttentionImpl):
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             return output.zero_()
         operands = query, *self._pages(kv_cache), attn_metadata
-        return self.attend(output, *operands, self.scale, **windowed(self.window))
+        return self.attend(output, *operands, self.scale, **options(self.window, self.sinks))
 
     def _pages(self, cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Keys and values [pages, page_size, heads, D], of vLLM's [pages, heads, page_size, 2D]."""
@@ -100,6 +102,10 @@ class InvariantBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True
 
     @staticmethod

@@ -17,12 +17,13 @@ METHOD = "certify_gaps"
 
 def uncovered(network: Any) -> Iterator[str]:
     for path, module in network.named_modules():
-        if not origin(type(module)).startswith(KNOWN):
+        own_norm = type(module).__name__.endswith("Norm") and not compat.module_kind(module)
+        if own_norm or not origin(type(module)).startswith(KNOWN):
             yield unknown(path, module)
 
 
 def worker_gaps(runner: Any) -> list[str]:
-    network, sampler = runner.get_model(), compat.sampler_of(runner)
+    network, sampler = compat.text_model(runner), compat.sampler_of(runner)
     if gaps := list(uncovered(network)):
         return gaps
     parts = [path for path, module in network.named_modules() if not _has_kernels(module)]
@@ -39,7 +40,7 @@ def _has_kernels(module: Any) -> bool:
             return is_replaced(module.impl, "attend")
         case "head":
             return is_replaced(module.quant_method, "apply")
-        case "mamba":
+        case "mamba" | "delta" | "latent":
             return hasattr(module, "kernels") and "forward" not in vars(module)
         case _:
             return is_replaced(module)

@@ -61,6 +61,8 @@ class VllmHarness(TorchHarness):
                 most_tokens=config.model_config.max_model_len,
                 updates=self.spec.has_blocks,  # A refit is checked by the tensors' names.
             )
+        if "graphs" in self.capabilities.features:
+            limits.check_graphs(setup)
         chosen = settings.defaults(setup).keys() - setup.side.options.keys()
         self.unlike_a_job = [
             OUR_DRAW,
@@ -148,6 +150,11 @@ class VllmHarness(TorchHarness):
             return (
                 f"vLLM's {backend} experts rearrange their weights after loading, so a refit "
                 "cannot write them in place. Set generation.options.moe_backend=triton."
+            )
+        if any(map(compat.derives_weights, self.network.modules())):
+            return (
+                "vLLM's latent attention derives weights after loading, which a refit would leave "
+                "stale. Set generation.options.env.VLLM_MLA_DISABLE=1, or use stack=invariant."
             )
         plan = self.setup.model.fp8.get("generation")
         if plan and plan.stored and not refits(self.setup):

@@ -34,8 +34,8 @@ def explain(runner: Any, evidence: str) -> str:
 
     from harnesses.vllm.weights import find_pieces
 
-    given, network = json.loads(evidence), runner.get_model()
-    spec = spec_of(runner.vllm_config.model_config.hf_config)
+    given, network = json.loads(evidence), compat.text_model(runner)
+    spec = spec_of(compat.text_config(runner.vllm_config.model_config))
     pieces = {
         name: it for name, it in find_pieces(network, spec).items() if name in given["weights"]
     }
@@ -46,7 +46,7 @@ def explain(runner: Any, evidence: str) -> str:
     if stale:
         counted = f"{len(stale):,} of vLLM's {len(pieces):,} tensors are not the trainer's"
         why = f"Stale weights: after a refit, {counted}, first {stale[0]}."
-    elif spec.mamba or get_pp_group().world_size > 1:
+    elif spec.recurrent or get_pp_group().world_size > 1:
         why = f"{agree} Hybrids and pipelines are not traced inside a job. {ELSEWHERE}"
     elif found := _first_operator(runner, spec, given):
         why = f"{agree} The first operator that differs is {found}."
@@ -65,7 +65,7 @@ def _first_operator(runner: Any, spec: ModelSpec, given: dict[str, Any]) -> str 
     from harnesses.tracing.live import first_difference, hash_pass
     from harnesses.vllm import sites
 
-    config, network, group = runner.vllm_config, runner.get_model(), get_tp_group()
+    config, network, group = runner.vllm_config, compat.text_model(runner), get_tp_group()
     tokens = given["tokens"][: config.scheduler_config.max_num_batched_tokens]
     positions = torch.arange(len(tokens), device=runner.device)
     with ExitStack() as stack:
@@ -85,10 +85,13 @@ def _first_operator(runner: Any, spec: ModelSpec, given: dict[str, Any]) -> str 
 
 
 def _uncached(impl: Any, *operands: Tensor) -> Tensor:
-    q, k, v = (it.reshape(len(it), -1, impl.head_size) for it in operands)
+    by_head = operands[0].dim() == 3
+    q, k, v = (it if by_head else it.unflatten(1, (-1, impl.head_size)) for it in operands)
     offsets = torch.tensor([0, len(q)], dtype=torch.int32, device=q.device)
     batch = AttentionBatch(offsets, offsets.diff(), len(q), key_offsets=offsets)
-    return impl.attend(q.new_empty(q.shape), q, k, v, batch, impl.scale, impl.window).flatten(1)
+    output = q.new_empty((*q.shape[:2], v.shape[2]))
+    impl.attend(output, q, k, v, batch, impl.scale, impl.window, impl.sinks)
+    return output if by_head else output.flatten(1)
 
 
 METHODS: dict[str, Any] = {

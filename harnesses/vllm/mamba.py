@@ -1,87 +1,27 @@
-"""The invariant Mamba2 layer for vLLM, on the states that vLLM keeps in its paged cache."""
+"""The invariant Mamba2 layer. Importing this puts it in every model that vLLM builds later."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
-from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend
 
-from certify.core.spec import ModelSpec
 from harnesses.common.mamba import Mamba
-from harnesses.kernels import Kernels, StateBatch
-
-
-class StateBatchBuilder(AttentionMetadataBuilder):
-    """It runs before each pass, outside any graph, and writes where a graph reads."""
-
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-
-    def __init__(self, spec: Any, layer_names: list[str], config: Any, device: Any) -> None:
-        super().__init__(spec, layer_names, config, device)
-        compilation = config.compilation_config
-        self.mixers = [compilation.static_forward_context[name] for name in layer_names]
-        most = config.scheduler_config.max_num_seqs + (compilation.max_cudagraph_capture_size or 0)
-        self.slots = torch.empty(most, dtype=torch.int32, device=device)
-
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> StateBatch:
-        given, count = common_attn_metadata, common_attn_metadata.num_reqs
-        blocks = given.block_table_tensor[:count, 0]  # Block 0 stands for no request.
-        rows = given.query_start_loc_cpu[: count + 1].diff()
-        starting = (rows > 0) & (rows == given.seq_lens_cpu_upper_bound[:count])
-        if starting.any():  # A block still holds whatever its last owner left there.
-            stale = blocks[starting.nonzero()[:, 0].to(blocks.device)].long()
-            for mixer in self.mixers:
-                for state in mixer.kv_cache:
-                    state.index_fill_(0, stale, 0)
-        slots = self.slots[:count].copy_(blocks.where(blocks > 0, -1))
-        return StateBatch(given.query_start_loc[: count + 1], slots)
-
-
-class StateBackend(Mamba2AttentionBackend):
-    @staticmethod
-    def get_builder_cls() -> type[StateBatchBuilder]:
-        return StateBatchBuilder
+from harnesses.vllm.states import Recurrent
 
 
 @MambaMixer2.register_oot
-class InvariantMixer(MambaMixer2):
-    """Importing this module puts it in place of vLLM's, in every model that is built later."""
-
-    # Installing the kernels sets these.
-    kernels: Kernels
-    spec: ModelSpec
-
+class InvariantMixer(Recurrent, MambaMixer2):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # vLLM would keep -exp(A_log), rounded by whichever `exp` the device has.
         self.A.data = self.A.data.to(self.D.dtype)
         self.A.weight_loader = sharded_weight_loader(0)
 
-    def get_attn_backend(self) -> type[StateBackend]:
-        return StateBackend
+    def mixer(self) -> Mamba:
+        convolution = self.conv1d.weight, self.conv1d.bias
+        parameters = *convolution, self.A, self.D, self.dt_bias, self.norm.weight
+        return Mamba(*(parameter.data for parameter in parameters))
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        mixed = hidden_states.new_empty((len(hidden_states), len(self.norm.weight)))
-        _mix(self.in_proj(hidden_states)[0], mixed, self)
-        return self.out_proj(mixed)[0]
-
-
-@eager_break_during_capture
-def _mix(rows: Tensor, output: Tensor, mixer: InvariantMixer) -> None:
-    """The rows that pad a batch to a graph's size reach no state, and come out as zeros."""
-    batch = (get_forward_context().attn_metadata or {}).get(mixer.prefix)
-    if batch is None:  # vLLM is measuring memory, and has no cache yet.
-        output.zero_()
-        return
-    conv, scan = mixer.kv_cache
-    states = conv if is_conv_state_dim_first() else conv.mT, scan
-    convolution = mixer.conv1d.weight, mixer.conv1d.bias
-    parameters = *convolution, mixer.A, mixer.D, mixer.dt_bias, mixer.norm.weight
-    mamba = Mamba(*(parameter.data for parameter in parameters))
-    output.copy_(mamba.mix(mixer.kernels, mixer.spec, rows, batch, states))
+        return self.out_proj(self.mix(self.in_proj(hidden_states)[0]))[0]

@@ -5,18 +5,19 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from certify.core.spec import Attention, Mamba2
+from certify.core.spec import Attention, LatentAttention, ModelSpec
 from certify.protocol import Feature, Setup, UsageError
-from harnesses.common.mamba import most_requests, state_bytes
+from harnesses.common.mixer import most_requests, state_bytes
 from harnesses.common.platform import DTYPES
 from harnesses.limits import vllm as limits
 from harnesses.models.classes import model_class, sized_spec
-from harnesses.vllm import plugin
+from harnesses.vllm import compat, plugin
 
 LOAD_FORMAT = limits.FIXED["load_format"]
 # Enough for the suites' largest batch, longest prefill and fullest cache.
@@ -39,10 +40,19 @@ def engine_config(setup: Setup) -> Iterator[Any]:
         model = setup.model
         # A multimodal checkpoint names the class of the whole alone.
         named = {"architectures": [model_class(model).__name__]} if model.stored.multimodal else {}
+        _check_class(model.config | named)
         Path(folder, "config.json").write_text(json.dumps(model.config | named))
         for code in model.folder.glob("*.py") if model.folder and model.runs_own_code else ():
             shutil.copy(code, folder)
         yield _create_config(setup, folder)
+
+
+def _check_class(config: dict[str, Any]) -> None:
+    for name in filter(compat.lacks_class, config.get("architectures") or ()):
+        raise UsageError(
+            f"vLLM {limits.version()} has no {name}, the text model that certify loads. "
+            "Install a release that has it, such as 0.35.0."
+        )
 
 
 def _create_config(setup: Setup, folder: str) -> Any:
@@ -92,7 +102,7 @@ def _fit_unknown(setup: Setup, config: Any) -> None:
 
 def defaults(setup: Setup) -> dict[str, Any]:
     """Where certify's differ from vLLM's."""
-    chosen = DEFAULTS | _mamba_defaults(setup) | _memory(setup)
+    chosen = DEFAULTS | _hybrid_defaults(setup) | _memory(setup)
     if setup.side.options.get("enable_chunked_prefill") is False:
         del chosen["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
     if setup.timed:  # A stopwatch cannot tell prefill from decode in passes that overlap.
@@ -149,10 +159,12 @@ def _memory(setup: Setup) -> dict[str, Any]:
         return {}
     spec, (longest, tokens) = setup.model.spec, _lengths(setup)
     size = None
-    if spec.mamba:
-        size = _mamba_bytes(setup, tokens)
+    if spec.recurrent:
+        size = _hybrid_bytes(setup, tokens)
     elif spec.has_blocks:
-        size = -(-len(spec.layers) // setup.side.layout.pp) * tokens * _token_bytes(setup)
+        kinds = _padded_layers(spec)
+        stages = setup.side.layout.pp if len(kinds) == 1 else 1
+        size = -(-kinds.total() // stages) * tokens * _token_bytes(setup)
     # With the cache's size given, the share is only what has to be free at the start.
     return {
         "max_model_len": longest,
@@ -175,9 +187,9 @@ def _lengths(setup: Setup) -> tuple[int, int]:
     return longest, max(longest, held) + 1024
 
 
-def _mamba_defaults(setup: Setup) -> dict[str, Any]:
-    """vLLM grows its blocks until one holds a Mamba state. The suites need that size beforehand."""
-    if not (block := setup.model.spec.mamba):
+def _hybrid_defaults(setup: Setup) -> dict[str, Any]:
+    """vLLM grows its blocks until one holds a recurrent state. Suites need that size beforehand."""
+    if not (block := setup.model.spec.recurrent):
         return {}
     state = state_bytes(block, setup.side.layout.tp)
     return {
@@ -187,21 +199,31 @@ def _mamba_defaults(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _mamba_bytes(setup: Setup, tokens: int) -> int:
-    """Each request holds a block in every layer, and vLLM pads the layers to equal groups."""
+def _hybrid_bytes(setup: Setup, tokens: int) -> int:
+    """Each request holds a block in every layer."""
     asked = {key: it for key, it in setup.side.engine_options.items() if isinstance(it, int)}
-    chosen = _mamba_defaults(setup) | asked
-    counts = [len(setup.model.spec.blocks(kind)) for kind in (Attention, Mamba2)]
-    attention, mamba = (-(-count // min(counts)) * min(counts) for count in counts)
-    held = (chosen["max_num_seqs"] + 1) * chosen["block_size"] * (attention + mamba)
-    return (held + attention * tokens) * _token_bytes(setup)
+    chosen, layers = _hybrid_defaults(setup) | asked, _padded_layers(setup.model.spec)
+    held = (chosen["max_num_seqs"] + 1) * chosen["block_size"] * layers.total()
+    return (held + (layers.total() - layers["state"]) * tokens) * _token_bytes(setup)
+
+
+def _padded_layers(spec: ModelSpec) -> Counter[str]:
+    """Those with each kind of cache. vLLM deals them into equal groups, and pads the last ones."""
+    counts = Counter(f"window of {block.window}" for block in spec.blocks(Attention))
+    if spec.recurrent:
+        counts["state"] = len(spec.blocks(type(spec.recurrent)))
+    least, most = min(counts.values()), max(counts.values())
+    group = most if most < 1.5 * least else least
+    return Counter({kind: -(-count // group) * group for kind, count in counts.items()})
 
 
 def _token_bytes(setup: Setup) -> int:
     """Of one token's keys and values, in one layer on one rank."""
     block = setup.model.spec.attention
-    heads = -(-block.kv_heads // setup.side.layout.tp)
-    return 2 * heads * block.head_size * DTYPES[setup.config.precision.dtype].itemsize
+    values = 2 * -(-block.kv_heads // setup.side.layout.tp) * block.head_size
+    if isinstance(block, LatentAttention) and os.environ.get("VLLM_MLA_DISABLE", "0") == "0":
+        values = block.latent + block.rope_size
+    return values * DTYPES[setup.config.precision.dtype].itemsize
 
 
 def _graph_mode(config: Any) -> str:

@@ -132,8 +132,9 @@ class Stepper:
             stack.enter_context(internals.at_most_rows(schedule.token_budget))
         if schedule.cache_tokens:
             block = self.engine.vllm_config.cache_config.block_size
-            states = schedule.batch_size * internals.mamba_groups()
-            blocks = -(-schedule.cache_tokens // block) + states
+            attention, recurrent = internals.cache_groups()
+            blocks = -(-schedule.cache_tokens // block) * attention
+            blocks += schedule.batch_size * recurrent  # One holds a state, whatever the length.
             stack.enter_context(internals.at_most_blocks(blocks))
         if not schedule.graphs:
             stack.enter_context(internals.without_graphs())

@@ -57,10 +57,11 @@ class Internals(ABC):
         count = min(count, self.scheduler.max_num_scheduled_tokens)
         return patched(self.scheduler, "max_num_scheduled_tokens", count)
 
-    def mamba_groups(self) -> int:
-        """The blocks that each request holds for its Mamba states, whatever its length."""
+    def cache_groups(self) -> tuple[int, int]:
+        """Of attention layers, and of recurrent ones. Each group takes blocks of its own."""
         managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
-        return sum(type(it).__name__ == "MambaManager" for it in managers)
+        recurrent = sum(type(it).__name__ == "MambaManager" for it in managers)
+        return len(managers) - recurrent, recurrent
 
     @contextmanager
     def at_most_blocks(self, count: int) -> Iterator[None]:

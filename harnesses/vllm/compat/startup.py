@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from harnesses.vllm.compat.seams import replace, require, wrap
+from harnesses.vllm.compat.seams import has_module, replace, require, wrap
 
 
 def newer_features(config: Any) -> dict[str, Any]:
@@ -20,6 +22,12 @@ def newer_features(config: Any) -> dict[str, Any]:
 def skip_jit_warmup(config: Any) -> None:
     if hasattr(config.kernel_config, "enable_jit_warmup"):
         config.kernel_config.enable_jit_warmup = False
+
+
+def skip_delta_warmup() -> None:
+    """A GPU's worker would compile and run vLLM's own kernels for the delta rule."""
+    if has_module(name := "vllm.model_executor.warmup.qwen_triton_warmup"):
+        replace(import_module(name), "_QWEN_MODEL_TYPES", frozenset())
 
 
 def skip_foreign_warmup(config: Any) -> None:
@@ -54,9 +62,9 @@ def break_graphs_at_attention(layer: Any) -> None:
 
 
 def around_loading(
-    before: Callable[[Any], None], after: Callable[[Any], None], **methods: Callable[[Any], Any]
+    context: Callable[[Any], AbstractContextManager], **methods: Callable[[Any], Any]
 ) -> None:
-    """Call these with each worker's model runner, before it builds its model and once loaded.
+    """Each worker's model runner builds and loads its model inside `context(runner)`.
 
     `methods` take the runner too, and an engine's `collective_rpc` reaches them by name.
     """
@@ -69,9 +77,8 @@ def around_loading(
             setattr(wrapper.worker, name, partial(method, runner))
 
         def load_model(load: Any, *args: Any, **kwargs: Any) -> None:
-            before(runner)
-            load(*args, **kwargs)
-            after(runner)
+            with context(runner):
+                load(*args, **kwargs)
 
         wrap(runner, "load_model", load_model)
 

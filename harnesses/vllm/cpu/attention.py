@@ -77,7 +77,9 @@ class TorchAttention(PagedAttention):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        super().__init__(num_heads, head_size, scale, num_kv_heads, None, sliding_window)
+        super().__init__(
+            num_heads, head_size, scale, num_kv_heads, None, sliding_window, sinks=sinks
+        )
         lacking = {
             "ALiBi": alibi_slopes is not None,
             f"{attn_type} attention": attn_type != "decoder",
@@ -86,7 +88,7 @@ class TorchAttention(PagedAttention):
         }
         for what in filter(lacking.get, lacking):
             raise UsageError(f"certify's CPU platform for vLLM has no {what}. Use a GPU.")
-        self.attend = partial(torch_attention, cap=logits_soft_cap, sinks=sinks)
+        self.attend = partial(torch_attention, cap=logits_soft_cap)
 
 
 class TorchBackend(InvariantBackend):

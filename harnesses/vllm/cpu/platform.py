@@ -31,7 +31,7 @@ class TorchCpuPlatform(CpuPlatform):
     ) -> str:
         if attn_selector_config.use_mla:
             raise UsageError(
-                "certify's CPU platform for vLLM has no latent attention. Use a GPU, or set "
+                "certify's CPU platform lacks vLLM's own latent attention. Use a GPU, or set "
                 "generation.options.env.VLLM_MLA_DISABLE=1."
             )
         if selected_backend is not None and selected_backend.name == "CUSTOM":

@@ -61,6 +61,36 @@ def test_a_full_shape_certifies_under_standard(tmp_path, size):
     assert report["sides"]["generation"]["settings"]["enable_sleep_mode"] and report["refits"]
 
 
+@pytest.mark.parametrize(
+    ("config", "operators"),
+    [
+        ("vllm-qwen3-5", {"delta_rule", "sigmoid_gate", "experts"}),
+        ("vllm-gpt-oss", {"attention", "experts"}),
+        ("vllm-deepseek-v3", {"attention", "grouped_linear", "experts"}),
+    ],
+    ids=["qwen3.5-35b-a3b", "gpt-oss-20b", "deepseek-v3"],
+)
+def test_each_kind_of_block_certifies_at_full_width(tmp_path, config, operators):
+    needs_vllm("0.35.0")
+    report = run(tmp_path / "run", config)
+    assert_certified_with_graphs(report)
+    assert all(report["sides"]["generation"]["kernel_calls"][name] for name in operators)
+    assert report["routing"]["compared"] > 0 == report["routing"]["flipped"]
+    assert {it["name"] for it in report["scenarios"]} >= {"row-counts", "eager", "preemption"}
+
+
+@pytest.mark.parametrize(
+    "model", ["tiny-deltanet", "tiny-gpt-oss", "tiny-mla", "tiny-gemma", "tiny-latent-experts"]
+)
+def test_graphs_follow_a_refit_of_each_kind_of_block(tmp_path, model):
+    needs_vllm("0.35.0")
+    small = f"model.name={model}", "steps=1", "sampling.max_new_tokens=8"
+    sizes = "generation.options.cudagraph_capture_sizes=[1,8,16,64]"
+    report = run(tmp_path / "run", "vllm-grpo", *small, sizes, "training.engine=transformers")
+    assert_certified_with_graphs(report)
+    assert report["refits"][1]["moved"] > 0
+
+
 def test_native_0_26_changes_its_fused_norm_at_256_rows(tmp_path):
     needs_vllm("0.26.0")
     report = run(tmp_path / "run", "vllm-native", *BRIEFLY, exits=1)

@@ -39,7 +39,7 @@ def test_a_step_is_refitted_into_another_layout(tmp_path, layout):
     [
         ("stack=stock", "is a hybrid, which engine=vllm does not load under stack=stock"),
         ("layout.pp=4", "a pipeline stage without attention or experts"),
-        ("options.enable_prefix_caching=true", "cached Mamba prefixes"),
+        ("options.enable_prefix_caching=true", "cached prefixes of a hybrid"),
         ("options.mamba_ssm_cache_dtype=bfloat16", "mamba_ssm_cache_dtype other than float32"),
     ],
 )
