@@ -13,6 +13,7 @@ from tests.faults.running import only
 from tests.harnesses.vllm import inside
 from tests.harnesses.vllm.forked import apart, run_forked
 from tests.harnesses.vllm.test_families import certified
+from tests.inline import on_both_sides
 
 pytestmark = pytest.mark.slow
 # The fewest layers that hold each of a preset's blocks.
@@ -92,6 +93,16 @@ def test_queries_need_no_latent_of_their_own(tmp_path):
     settings = "model.weights=synthetic", "model.layers=2", "generation.layout={tp: 2, etp: 2}"
     with only(ONE_SCENARIO):
         certified(tmp_path, *settings, model=tmp_path, trainer="transformers")
+
+
+@pytest.mark.parametrize("model", ["tiny-gemma", "tiny-gpt-oss", "tiny-mla"])
+def test_stock_differs_by_rounding_alone_after_a_refit(tmp_path, model):
+    stock = *on_both_sides("stack=stock"), "generation.options.env.VLLM_MLA_DISABLE=1"
+    settings = *stock, "precision.dtype=fp32", "model.layers=2", "steps=1", "explain=true"
+    with only(ONE_SCENARIO):
+        report = run_forked(tmp_path / "run", *settings, model=model, trainer="transformers")
+    assert report.verdict == "FAILED" and report.metrics.max_abs_diff < 1e-3
+    assert report.refits[-1].moved and report.divergence.layer == 0
 
 
 def cached_values_of_a_token():
