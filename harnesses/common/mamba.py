@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from certify.core.spec import Mamba2, ModelSpec
-from harnesses.common.mixer import Cut, Mixer, States, most_requests, state_bytes  # noqa: F401
+from harnesses.common.mixer import Cut, Mixer, States
 from harnesses.kernels import Kernels, StateBatch
 
 OPERATORS = ("causal_conv", "mamba_scan", "gated_rms_norm")

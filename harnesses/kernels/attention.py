@@ -53,9 +53,6 @@ def options(window: int | None, sinks: Tensor | None = None) -> dict[str, Any]:
     return {name: it for name, it in (("window", window), ("sinks", sinks)) if it is not None}
 
 
-windowed = options
-
-
 def check_attention(
     q: Tensor, k: Tensor, v: Tensor, batch: AttentionBatch, window: int | None, sinks: Tensor | None
 ) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from certify.core.spec import Attention, Mamba2
 from certify.protocol import Setup
-from harnesses.common import mamba
+from harnesses.common import mixer
 from harnesses.limits.megatron import PAD_EXPERTS
 from harnesses.megatron import fp8
 from harnesses.megatron.compat import layers
@@ -111,10 +111,10 @@ def _inference_defaults(setup: Setup, fixed: dict[str, Any]) -> dict[str, Any]:
     unit, state_bytes = 64 * side.layout.tp, 0
     requests = MAX_REQUESTS // unit * unit
     if mixers := spec.blocks(Mamba2):
-        requests = -(-mamba.most_requests(setup.config.suite) // unit) * unit
+        requests = -(-mixer.most_requests(setup.config.suite) // unit) * unit
         asked = side.options.get("max_requests")
         slots = (asked if isinstance(asked, int) else requests) + 1  # One serves idle passes.
-        state_bytes = slots * sum(mamba.state_bytes(it, side.layout.tp) for it in mixers)
+        state_bytes = slots * sum(mixer.state_bytes(it, side.layout.tp) for it in mixers)
         stage = len(spec.blocks(Attention))
     token_bytes = 2 * stage * kv_heads * spec.attention.head_size * fixed["params_dtype"].itemsize
     defaults = {
