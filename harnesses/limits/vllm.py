@@ -203,10 +203,10 @@ def check_model(setup: Setup) -> None:
                 "In float16, vLLM scales the residual stream of a model with latent attention, and "
                 "no trainer does. Use precision.dtype=bf16."
             )
-    elif spec.recurrent:
+    elif spec.recurrent and side.stack == "native":
         raise UsageError(
-            f"{setup.model.name} is a hybrid, which engine=vllm does not load under "
-            f"stack={side.stack}. Use generation.stack=invariant."
+            f"{setup.model.name} is a hybrid, which vLLM's batch-invariant mode refuses. "
+            "Use generation.stack=invariant or stock."
         )
     elif spec.moe and setup.config.precision.router == "fp64":
         raise UsageError("vLLM has no float64 router. Use precision.router=fp32.")
@@ -228,7 +228,12 @@ def check_cpu(setup: Setup) -> None:
             "generation.stack=native is vLLM's batch-invariant mode, which needs a GPU. "
             "On a CPU, use invariant or stock."
         )
-    if setup.side.layout.ep > 1 and setup.side.stack != "invariant":
+    stock, dtype = setup.side.stack == "stock", setup.config.precision.dtype
+    if stock and setup.model.spec.delta and dtype != "bf16":
+        raise UsageError(
+            "On a CPU, vLLM has the delta rule only in BF16. Use precision.dtype=bf16."
+        )
+    if setup.side.layout.ep > 1 and stock:
         raise UsageError(
             "vLLM's own experts have no expert parallelism on a CPU. Use "
             "generation.layout.etp instead of ep, or generation.stack=invariant."

@@ -10,6 +10,7 @@ import torch
 
 from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Work
 from harnesses.base import Coordinates, TorchHarness
+from harnesses.common.platform import DTYPES
 from harnesses.common.probes import RouteLog, WatchedCalls
 from harnesses.common.readout import OUR_DRAW
 from harnesses.limits import vllm as limits
@@ -156,6 +157,11 @@ class VllmHarness(TorchHarness):
                 "vLLM's latent attention derives weights after loading, which a refit would leave "
                 "stale. Set generation.options.env.VLLM_MLA_DISABLE=1, or use stack=invariant."
             )
+        if self.spec.mamba and not self.invariant:
+            return (
+                "vLLM's own Mamba layer keeps -exp(A_log), from which a refit cannot be checked. "
+                "Use generation.stack=invariant."
+            )
         plan = self.setup.model.fp8.get("generation")
         if plan and plan.stored and not refits(self.setup):
             return "vLLM refits MXFP8 storage through a BF16 copy, which it keeps only with steps"
@@ -189,7 +195,11 @@ class VllmHarness(TorchHarness):
         return list(self._pieces)
 
     def read_weight(self, name: str) -> torch.Tensor:
-        return self._pieces[name].whole()
+        whole = self._pieces[name].whole()
+        if name.endswith(".A_log"):  # vLLM's own delta rule widens it, which changes no value.
+            narrow = whole.to(DTYPES[self.setup.config.precision.dtype])
+            return narrow if torch.equal(narrow.to(whole.dtype), whole) else whole
+        return whole
 
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         self.network.load_weights([(name, tensor)])

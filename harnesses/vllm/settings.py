@@ -73,31 +73,51 @@ def _create_config(setup: Setup, folder: str) -> Any:
 
         fixed["distributed_executor_backend"] = RankExecutor
     limits.check_names(options, [field.name for field in dataclasses.fields(EngineArgs)])
-    try:
-        config = EngineArgs(**defaults(setup) | options | fixed).create_engine_config()
-    except UsageError:
-        raise
-    except (ValueError, TypeError, AttributeError, KeyError, NotImplementedError) as error:
-        reason = " ".join(str(error).split())[:400]
-        raise UsageError(f"vLLM refuses this model, layout or options: {reason}") from None
+
+    def create(own: dict[str, Any]) -> Any:
+        try:
+            return EngineArgs(**defaults(setup) | own | options | fixed).create_engine_config()
+        except UsageError:
+            raise
+        except (ValueError, TypeError, AttributeError, KeyError, NotImplementedError) as error:
+            reason = " ".join(str(error).split())[:400]
+            raise UsageError(f"vLLM refuses this model, layout or options: {reason}") from None
+
+    config = create({})
     if not setup.model.spec.has_blocks:
-        _fit_unknown(setup, config)
+        config = create(_unknown_defaults(setup, config))
+    if config.model_config.is_hybrid and setup.side.stack != "invariant" and _on_cpu():
+        _check_cpu_hybrid(config)
     return config
 
 
-def _fit_unknown(setup: Setup, config: Any) -> None:
+def _on_cpu() -> bool:
+    return os.environ[plugin.CPU] != "0"
+
+
+def _check_cpu_hybrid(config: Any) -> None:
+    if config.cache_config.enable_prefix_caching or not compat.has_module("vllm._cpu_ops"):
+        raise UsageError(
+            "On a CPU, vLLM's own recurrent layers need vLLM 0.35.0 or later, and "
+            "generation.options.enable_prefix_caching=false."
+        )
+
+
+def _unknown_defaults(setup: Setup, config: Any) -> dict[str, Any]:
     """Only vLLM's own config says what an unknown family's cache holds."""
     model, parallel = config.model_config, config.parallel_config
-    if model.is_hybrid or model.is_attention_free:
-        raise UsageError(
-            f"{setup.model.name} has layers with a recurrent state, which engine=vllm does not "
-            f"load under stack={setup.side.stack}. Use generation.engine=transformers."
-        )
+    if model.is_attention_free:
+        raise UsageError(f"{setup.model.name} has no attention, which engine=vllm needs.")
+    token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
+    chosen, tokens = {}, _lengths(setup)[1]
+    if model.is_hybrid:
+        chosen = _state_defaults(setup, compat.state_bytes(config), token)
+        tokens += _state_tokens(setup, chosen)
     if _memory(setup):
-        token = model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
         layers = -(-len(sized_spec(setup.model).layers) // setup.side.layout.pp)
-        # Keys and values, and a quarter more: vLLM pads unlike layers to equal groups.
-        config.cache_config.kv_cache_memory_bytes = layers * _lengths(setup)[1] * token * 5 // 2
+        # A quarter more: vLLM pads unlike layers to equal groups.
+        chosen["kv_cache_memory_bytes"] = layers * tokens * token * 5 // 4
+    return chosen
 
 
 def defaults(setup: Setup) -> dict[str, Any]:
@@ -107,7 +127,7 @@ def defaults(setup: Setup) -> dict[str, Any]:
         del chosen["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
     if setup.timed:  # A stopwatch cannot tell prefill from decode in passes that overlap.
         chosen["async_scheduling"] = False
-    elif os.environ[plugin.CPU] == "0" and (setup.config.steps or setup.config.suite != "quick"):
+    elif not _on_cpu() and (setup.config.steps or setup.config.suite != "quick"):
         chosen["enable_sleep_mode"] = True
     return chosen
 
@@ -188,22 +208,31 @@ def _lengths(setup: Setup) -> tuple[int, int]:
 
 
 def _hybrid_defaults(setup: Setup) -> dict[str, Any]:
-    """vLLM grows its blocks until one holds a recurrent state. Suites need that size beforehand."""
     if not (block := setup.model.spec.recurrent):
         return {}
-    state = state_bytes(block, setup.side.layout.tp)
+    return _state_defaults(setup, state_bytes(block, setup.side.layout.tp), _token_bytes(setup))
+
+
+def _state_defaults(setup: Setup, state: int, token: int) -> dict[str, Any]:
+    """vLLM grows its blocks until one holds a recurrent state. Suites need that size beforehand."""
     return {
-        "block_size": -(-state // (64 * _token_bytes(setup))) * 64,
+        "block_size": -(-state // (64 * token)) * 64,
         "enable_prefix_caching": False,
         "max_num_seqs": most_requests(setup.config.suite),
     }
 
 
-def _hybrid_bytes(setup: Setup, tokens: int) -> int:
+def _state_tokens(setup: Setup, chosen: dict[str, Any]) -> int:
     """Each request holds a block in every layer."""
-    asked = {key: it for key, it in setup.side.engine_options.items() if isinstance(it, int)}
-    chosen, layers = _hybrid_defaults(setup) | asked, _padded_layers(setup.model.spec)
-    held = (chosen["max_num_seqs"] + 1) * chosen["block_size"] * layers.total()
+    sizes = chosen | {
+        key: it for key, it in setup.side.engine_options.items() if isinstance(it, int)
+    }
+    return (sizes["max_num_seqs"] + 1) * sizes["block_size"]
+
+
+def _hybrid_bytes(setup: Setup, tokens: int) -> int:
+    layers = _padded_layers(setup.model.spec)
+    held = _state_tokens(setup, _hybrid_defaults(setup)) * layers.total()
     return (held + (layers.total() - layers["state"]) * tokens) * _token_bytes(setup)
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from math import prod
 from typing import Any
+
+from harnesses.vllm.compat.seams import require
 
 # On a GPU, newer releases take classes for these whose layers call fused kernels in place of their
 # modules, and leave all-reduces to the next norm. The ones for every other device do neither.
@@ -30,6 +33,16 @@ def lacks_class(name: str) -> bool:
     from vllm import ModelRegistry
 
     return name in PORTABLE and name not in ModelRegistry.get_supported_archs()
+
+
+def state_bytes(config: Any) -> int:
+    """The most that a hybrid keeps for one request in one layer, on one rank."""
+    from vllm import ModelRegistry
+
+    model = config.model_config
+    network, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
+    require(network, "get_mamba_state_shape_from_config")
+    return 4 * sum(map(prod, network.get_mamba_state_shape_from_config(config)))
 
 
 def text_config(model_config: Any) -> Any:

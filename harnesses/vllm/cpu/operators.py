@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear, relu, silu
 
 from certify.protocol import UsageError
 
@@ -151,7 +151,11 @@ def _clamped_swiglu(x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tens
     return gate * (alpha * gate).sigmoid() * (up + 1)
 
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": _swiglu, "swigluoai": _clamped_swiglu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": _swiglu,
+    "swigluoai": _clamped_swiglu,
+    "relu2_no_mul": lambda x: relu(x).square(),
+}
 
 
 def fused_moe(

@@ -7,7 +7,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harnesses.vllm import compat
-from harnesses.vllm.cpu import operators
+from harnesses.vllm.cpu import operators, recurrent
 
 
 class TorchCpuWorker(CPUWorker):
@@ -34,10 +34,16 @@ def _supply_operators() -> None:
 def _supply_v2() -> None:
     from vllm import _cpu_ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
     from vllm.v1.worker.cpu import logprob
 
     for operator in operators.BOOKKEEPING:
         compat.replace(_cpu_ops, f"{operator.__name__}_cpu", operator)
+    for operator in recurrent.OPERATORS:
+        compat.replace(_cpu_ops, operator.__name__, operator)
+    compat.replace(
+        causal_conv1d, "causal_conv1d_update_cpu_vec", _cpu_ops.causal_conv1d_update_cpu_vec
+    )
     compat.replace(_cpu_ops, "causal_conv1d_weight_pack", lambda weight: weight[:, None])
     compat.replace(cpu_moe, "cpu_prepack_moe_weight", lambda weight, isa: weight)
     compat.replace(cpu_moe, "cpu_fused_moe", operators.fused_moe)

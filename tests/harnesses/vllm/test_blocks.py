@@ -136,7 +136,7 @@ def load(*overrides, **options):
     [
         ("tiny-mla", "precision.dtype=fp16", {}, "scales the residual stream"),
         ("tiny-mla", "generation.options.env.VLLM_MLA_DISABLE=1", {}, "cover VLLM_MLA_DISABLE"),
-        ("tiny-deltanet", "generation.stack=stock", {}, "is a hybrid"),
+        ("tiny-deltanet", "generation.stack=native", {}, "is a hybrid"),
         ("tiny-deltanet", "generation.layout.pp=4", {}, "a pipeline stage without attention"),
         ("tiny-deltanet", "generation.options.enable_prefix_caching=true", {}, "cached prefixes"),
         ("tiny-deltanet", "steps=0", {"layer_scale": True}, "layer_scale in config.json"),

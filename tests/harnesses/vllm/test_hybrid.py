@@ -37,7 +37,7 @@ def test_a_step_is_refitted_into_another_layout(tmp_path, layout):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("stack=stock", "is a hybrid, which engine=vllm does not load under stack=stock"),
+        ("stack=native", "is a hybrid, which vLLM's batch-invariant mode refuses"),
         ("layout.pp=4", "a pipeline stage without attention or experts"),
         ("options.enable_prefix_caching=true", "cached prefixes of a hybrid"),
         ("options.mamba_ssm_cache_dtype=bfloat16", "mamba_ssm_cache_dtype other than float32"),
