@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from certify.core.errors import UsageError
-from certify.families import FAMILIES
+from certify.families import FAMILIES, presets
 from certify.loading import load_config
 from certify.protocol import Model, Rank, Setup
 from harnesses.limits import ENGINES
@@ -14,7 +14,11 @@ from harnesses.limits import ENGINES
 MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
 TABLE = re.search(r"^\| Family .*?\n\n", MANUAL, re.M | re.S)[0].strip().splitlines()
 HEAD, _, *ROWS = ([cell.strip() for cell in line.strip("|").split("|")] for line in TABLE)
-WINDOW = {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}
+VARIANTS = {
+    "with a window": {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1},
+    "without a window": {"sliding_window": None},
+    "with latent experts": {"moe_latent_size": 64},
+}
 
 
 def stacks(engine, config):
@@ -30,18 +34,21 @@ def stacks(engine, config):
             yield stack
 
 
-def kinds(row):
-    return re.findall(r"`(\w+)`", row[0])
+def names(cell):
+    return re.findall(r"`(.+?)`", cell)
 
 
 def test_it_has_every_family_and_engine():
-    assert {kind for row in ROWS for kind in kinds(row)} >= set(FAMILIES)
-    assert {name.lower() for name in HEAD[1:]} == set(ENGINES) - {"server"}
+    assert {kind for row in ROWS for kind in names(row[0])} >= set(FAMILIES)
+    assert {name.lower() for name in HEAD[2:]} == set(ENGINES) - {"server"}
+    assert sorted(name for row in ROWS for name in names(row[1])) == sorted(presets())
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])
 def test_a_row_lists_the_stacks_that_each_engine_takes(row):
-    window = WINDOW if "with a sliding window" in row[0] else {"sliding_window": None}
-    for kind in kinds(row):
-        found = [stacks(engine.lower(), {"model_type": kind} | window) for engine in HEAD[1:]]
-        assert row[1:] == [", ".join(it) or "none" for it in found], kind
+    keys = next((it for words, it in VARIANTS.items() if words in row[0]), {})
+    configs = [{"model_type": kind} | keys for kind in names(row[0])]
+    for config in *configs, *map(presets().get, names(row[1])):
+        assert config["model_type"] in names(row[0])
+        found = [stacks(engine.lower(), config) for engine in HEAD[2:]]
+        assert row[2:] == [", ".join(it) or "none" for it in found], config
