@@ -22,7 +22,7 @@ def causal_conv1d_fwd_cpu(
 
 
 def causal_conv1d_update_cpu(
-    x: Tensor, conv_state_indices: Tensor, num_accepted_tokens: None = None, **same: Any
+    x: Tensor, conv_state_indices: Tensor, num_accepted_tokens: Any = None, **same: Any
 ) -> Tensor:
     return causal_conv1d_fwd_cpu(
         x.T,
