@@ -136,7 +136,7 @@ class VllmHarness(TorchHarness):
                 self.progress(0)
 
         known = self.spec.has_blocks
-        network.load_weights(tensors() if known else all_tensors(self.setup.model).items())
+        compat.load_weights(network, tensors() if known else all_tensors(self.setup.model).items())
         if self.setup.timed:
             return
         if moe := self.spec.moe:

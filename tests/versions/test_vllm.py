@@ -24,6 +24,11 @@ TRUNCATED = "sampling.temperature=0.7", "sampling.top_k=40", "sampling.top_p=0.9
 # The temperature, top-k and top-p of requests that share a batch.
 SAMPLINGS = (0.7, 20, 0.9), (1.0, 0, 1.0), (1.3, 0, 0.8), (0, 0, 1.0)
 PROMPT = list(range(20, 60))
+LACKING = {
+    ("0.24.0", "tiny-gpt-oss"): "cannot load this model's experts in BF16",
+    ("0.24.0", "tiny-deltanet"): "has no Qwen3_5MoeForCausalLM",
+    ("0.26.0", "tiny-deltanet"): "has no Qwen3_5MoeForCausalLM",
+}
 
 
 def run(folder, *overrides, model):
@@ -35,6 +40,16 @@ def test_a_step_certifies(tmp_path, model, layers):
     mode = "processed_logprobs" if model == "tiny-dense" else "raw_logprobs"
     settings = layers, "steps=1", *TRUNCATED, f"generation.options.logprobs_mode={mode}"
     common.assert_certified_through_a_step(run(tmp_path, *settings, model=model))
+
+
+@pytest.mark.parametrize("model", ["tiny-gemma", "tiny-gpt-oss", "tiny-mla", "tiny-deltanet"])
+def test_each_kind_of_block_certifies_through_a_step(tmp_path, model):
+    settings = "model.layers=2", "steps=1"
+    if message := LACKING.get((version(), model)):
+        with pytest.raises(UsageError, match=message):
+            run(tmp_path, *settings, model=model)
+    else:
+        common.assert_certified_through_a_step(run(tmp_path, *settings, model=model))
 
 
 @pytest.mark.parametrize(("model", "layers"), [("tiny-moe", 1), ("tiny-hybrid", 3)])

@@ -1,11 +1,13 @@
 """The modules of vLLM's models, and the attributes that we read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from certify.protocol import UsageError
+from harnesses.limits.vllm import version
 from harnesses.vllm.compat.seams import require
 
 NORMED_ATTENTION = "qkv_proj", "q_size", "kv_size", "q_norm", "k_norm", "attn", "o_proj"
@@ -76,6 +78,18 @@ def attention_context(layer: Any) -> tuple[Any, Tensor, Tensor]:
 def derives_weights(module: torch.nn.Module) -> bool:
     """Whether it is vLLM's own latent attention, whose parameters come from `kv_b_proj`'s."""
     return type(module).__name__ == "MLAAttention"
+
+
+def load_weights(network: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    try:
+        network.load_weights(tensors)
+    except KeyError as error:
+        if not str(error.args[0]).endswith(".experts.w13_weight"):
+            raise
+        raise UsageError(
+            f"vLLM {version()} cannot load this model's experts in BF16. "
+            "Install a release that can, such as 0.26.0."
+        ) from None
 
 
 def gate(block: Any) -> Any:

@@ -73,7 +73,8 @@ def _supply_v1() -> None:
 
     compat.wrap(CPUModelRunner, "_bookkeeping_sync", bookkeeping)
     vars(torch.ops._C)["compute_slot_mapping_kernel_impl"] = operators.map_slots_in_order
-    vars(torch.ops._C)["silu_and_mul"] = None  # Looked up, but a CPU runs its PyTorch form.
+    # Looked up, but a CPU runs their PyTorch forms.
+    vars(torch.ops._C).update(dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")))
     compat.replace(_custom_ops, "causal_conv1d_weight_pack", lambda weight: weight[:, None])
     # The oldest build a module in each call, which fails outside of loading.
     compat.require(cpu_fused_moe, "_CPU_MOE_ACT_FN")
