@@ -42,7 +42,8 @@ def teacher_force(
     logits = forward(requests, inputs, None, logits_to_keep=kept)
     index = torch.tensor(rows, device=device)[held] * len(kept) + places
     logits = logits.flatten(0, 1)
-    if len(index) < len(logits):  # The index ascends, so otherwise it would copy every row.
+    # The index ascends, so it may be every row. Under TP, a copy also waits for their all-gather.
+    if len(index) < len(logits) or type(logits) is not torch.Tensor:
         logits = logits.index_select(0, index)
     if forward.context_group is None:
         results, logprobs = readout.read_for_loss(logits, tokens)
