@@ -139,5 +139,7 @@ def test_fsdp_trains_and_refits(tmp_path, model):
 def test_the_real_gpt2_gives_a_verdict_and_its_first_differing_module(tmp_path, engine):
     settings = "model.name=openai-community/gpt2", f"generation.engine={engine}"
     report = run(tmp_path / "run", *settings, *STOCK, exits=1)
-    assert report["divergence"]["modules"]["training"].startswith("transformer.h.0.")
+    # On some processors, PyTorch's matmul already makes one side differ from itself.
+    modules = report["divergence"]["modules"].values()
+    assert modules and all(it.startswith("transformer.h.0.") for it in modules)
     assert not any("beyond rounding" in note for note in report["divergence"]["notes"])
