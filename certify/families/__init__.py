@@ -30,6 +30,7 @@ FAMILIES = {
     "granitemoe": "certify.families.granitemoe:GraniteMoe",
     "nemotron_h": "certify.families.nemotron_h:NemotronH",
 }
+_WRAPPERS = "gemma3", "qwen3_5", "qwen3_5_moe"
 
 
 def read_spec(name: str, config: Mapping[str, Any], own_code: bool = False) -> ModelSpec:
@@ -43,6 +44,11 @@ def read_spec(name: str, config: Mapping[str, Any], own_code: bool = False) -> M
         raise UsageError(
             f"The config.json of {name} is not valid: {where}: {problem['msg']}."
         ) from None
+
+
+def wraps_a_family(model_type: str) -> bool:
+    """Whether it is a multimodal model that, on text, is its language model and nothing more."""
+    return model_type in _WRAPPERS
 
 
 def likely_spec(name: str) -> ModelSpec | None:

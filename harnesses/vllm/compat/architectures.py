@@ -6,6 +6,7 @@ from copy import deepcopy
 from math import prod
 from typing import Any
 
+from certify.families import wraps_a_family
 from harnesses.vllm.compat.seams import require
 
 # On a GPU, newer releases take classes for these whose layers call fused kernels in place of their
@@ -15,8 +16,6 @@ PORTABLE = {
     for family in ("Qwen3_5", "Qwen3_5Moe")
     for task in ("CausalLM", "ConditionalGeneration")
 }
-# Multimodal models that, on text, are their `language_model` and nothing more.
-WRAPPERS = "gemma3", "qwen3_5", "qwen3_5_moe"
 # Keys that change what vLLM computes, and that Transformers ignores.
 OWN_KEYS = "index_topk", "layer_scale", "linear_allow_neg_eigval", "llama_4_scaling", "qkv_bias"
 
@@ -46,7 +45,7 @@ def state_bytes(config: Any) -> int:
 
 
 def text_config(model_config: Any) -> Any:
-    wrapped = model_config.hf_config.model_type in WRAPPERS
+    wrapped = wraps_a_family(model_config.hf_config.model_type)
     return model_config.hf_text_config if wrapped else model_config.hf_config
 
 
