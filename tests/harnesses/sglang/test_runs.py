@@ -58,7 +58,7 @@ def test_several_ranks_are_certified_through_a_refit_on_loopback(tmp_path, model
 @slow
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "granitemoe"])
 def test_each_other_family_is_certified(tmp_path, family):
-    build(family).bfloat16().save_pretrained(tmp_path / "model")
+    build(family, sliding_window=None).bfloat16().save_pretrained(tmp_path / "model")
     report = run_sglang(tmp_path, "default", f"model.name={tmp_path / 'model'}", *BRIEFLY)
     assert report["verdict"] == "CERTIFIED"
 
