@@ -138,7 +138,10 @@ def test_fsdp_trains_and_refits(tmp_path, model):
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_the_real_gpt2_gives_a_verdict_and_its_first_differing_module(tmp_path, engine):
     settings = "model.name=openai-community/gpt2", f"generation.engine={engine}"
-    report = run(tmp_path / "run", *settings, *STOCK, exits=1)
+    # Without AVX-512, PyTorch is ten times slower on GPT-2's transposed BF16 weights.
+    (prompts := tmp_path / "prompts.txt").write_text("The capital of France is\nOne plus one is\n")
+    briefly = f"prompts={prompts}", "sampling.max_new_tokens=4"
+    report = run(tmp_path / "run", *settings, *briefly, *STOCK, exits=1)
     # On some processors, PyTorch's matmul already makes one side differ from itself.
     modules = report["divergence"]["modules"].values()
     assert modules and all(it.startswith("transformer.h.0.") for it in modules)
