@@ -135,13 +135,11 @@ def test_fsdp_trains_and_refits(tmp_path, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_the_real_gpt2_gives_a_verdict_and_its_first_differing_module(tmp_path, engine):
+@pytest.mark.parametrize(("engine", "dtype"), [("transformers", "fp32"), ("vllm", "bf16")])
+def test_the_real_gpt2_gives_a_verdict_and_its_first_differing_module(tmp_path, engine, dtype):
+    """Without AVX-512, Transformers takes too long to generate from it in BF16."""
     settings = "model.name=openai-community/gpt2", f"generation.engine={engine}"
-    # Without AVX-512, PyTorch is ten times slower on GPT-2's transposed BF16 weights.
-    (prompts := tmp_path / "prompts.txt").write_text("The capital of France is\nOne plus one is\n")
-    briefly = f"prompts={prompts}", "sampling.max_new_tokens=4"
-    report = run(tmp_path / "run", *settings, *briefly, *STOCK, exits=1)
+    report = run(tmp_path / "run", *settings, f"precision.dtype={dtype}", *STOCK, exits=1)
     # On some processors, PyTorch's matmul already makes one side differ from itself.
     modules = report["divergence"]["modules"].values()
     assert modules and all(it.startswith("transformer.h.0.") for it in modules)
