@@ -15,8 +15,11 @@ each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.na
 # rounding, which the first layers' rows may round away. PyTorch's sums, and so the layer, depend
 # on the processor.
 TRACED_TO_A_LATER_LAYER = {"norm-from-256-rows", "norm-from-5-to-7-rows"}
-# Its trigger is the longest sequence of a call, so some schedules make the sides differ as well.
-ALSO_DIFFERS = {"attention-scale-at-length"}
+# Wrong on both sides, and yet some scenarios make the sides differ as well.
+ALSO_DIFFERS = {
+    "attention-scale-at-length",  # Its trigger is the longest sequence of a call.
+    "window-off-by-one",  # The generator's sliding cache has dropped the extra key.
+}
 
 
 def assert_caught(report, fault, differs=False):
