@@ -38,6 +38,12 @@ TRAINER = """
 """
 
 
+def private(home):
+    """With its reports off, Ray still asks for a cloud's metadata unless it finds this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return environment(**PRIVATE, HOME=str(home))
+
+
 def compute_score(solution_str, **_):
     return len(solution_str) % 7 / 7
 
@@ -58,7 +64,7 @@ def arguments(folder, kind):
 @pytest.mark.parametrize(("kind", "strategy"), [("qwen3", "fsdp"), ("qwen3_moe", "fsdp2")])
 def test_two_steps_have_no_differing_bit(tmp_path, kind, strategy):
     settings = *arguments(tmp_path, kind), f"actor_rollout_ref.actor.strategy={strategy}"
-    variables = environment(**PRIVATE, VERL_FILE_LOGGER_PATH=str(log := tmp_path / "steps.jsonl"))
+    variables = private(tmp_path) | {"VERL_FILE_LOGGER_PATH": str(log := tmp_path / "steps.jsonl")}
     with (output := tmp_path / "output.log").open("w") as file:
         command = [sys.executable, "-m", "verl.trainer.main_ppo", *settings]
         done = subprocess.run(command, cwd=tmp_path, env=variables, stdout=file, stderr=file)
