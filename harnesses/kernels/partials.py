@@ -28,9 +28,13 @@ class Exchange:
         """Every rank's tensor, joined in rank order."""
         return gathered(tensor, self.group)
 
+    def scatter(self, shares: Tensor) -> Tensor:
+        """Rank r gets every rank's `shares[r]`, in rank order."""
+        return exchange(shares, self.group)
+
     def reduce(self, partials: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         _, rows, columns = partials.shape
-        received = exchange(self._shares(partials.flatten(1)).transpose(0, 1), self.group)
+        received = self.scatter(self._shares(partials.flatten(1)).transpose(0, 1))
         if bias is not None:
             bias = self._shares(bias.repeat(rows))[self.group.rank()]
         total = _add_in_order(received.flatten(0, 1), bias, dtype)

@@ -14,6 +14,7 @@ from harnesses.vllm.compat.architectures import (
     text_model,
     use_portable_models,
 )
+from harnesses.vllm.compat.groups import nccl_of
 from harnesses.vllm.compat.internals import Internals, Pass
 from harnesses.vllm.compat.models import (
     attention_context,
@@ -59,6 +60,7 @@ __all__ = [
     "local_experts",
     "may_take_output",
     "module_kind",
+    "nccl_of",
     "newer_features",
     "normalises_heads",
     "own_keys",
