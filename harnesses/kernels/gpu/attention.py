@@ -1,7 +1,6 @@
 """Causal grouped-query attention: one kernel for decode and prefill, paged or packed.
 
-On Hopper, `attention_prefill` takes over the usual prefills, with the same bits. Those have no
-window and no sinks, and values as wide as the keys.
+On Hopper, `attention_prefill` takes over the usual prefills without a window, with the same bits.
 """
 
 from typing import NamedTuple
@@ -46,12 +45,6 @@ def choose_tile(q: torch.Tensor, most_rows: int) -> Tile:
     if is_wide(q):
         return WIDE_TILE
     return PREFILL_TILE if most_rows > DECODE_TILE.rows else DECODE_TILE
-
-
-def _is_first_piece(v: torch.Tensor, k: torch.Tensor) -> bool:
-    """Then one load serves for both, as in latent attention."""
-    same = v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
-    return same and v.shape[-1] == pieces.first_size(k.shape[-1]) < k.shape[-1]
 
 
 @triton.jit
@@ -268,15 +261,15 @@ def attention(
         assert batch.key_offsets is not None
         key_index, page, most_keys = batch.key_offsets, 0, len(k)
         strides = [(it.stride(0),) * 2 for it in (k, v)]
-    if window is None and sinks is None and v_width == width and prefill.suits(q, k, v, batch):
-        prefill.attention_prefill(out, q, k, v, batch, scale, key_index, page, strides)
+    if window is None and prefill.suits(q, k, v, batch):
+        prefill.attention_prefill(out, q, k, v, batch, scale, sinks, key_index, page, strides)
         return out
 
     if k.shape[-2] == 1 and is_wide(q) and heads % DECODE_TILE.rows == 0:
         # As several key heads in one place, each of whose tiles can then spread its KV splits.
         k, v = (it.expand(*it.shape[:-2], heads // DECODE_TILE.rows, -1) for it in (k, v))
     kv_heads, columns = k.shape[-2], max(16, next_power_of_two(v_width))
-    group, values = heads // kv_heads, None if _is_first_piece(v, k) else v
+    group, values = heads // kv_heads, None if pieces.is_first_piece(v, k) else v
     tile = choose_tile(q, batch.max_queries * group)
     each = ceil_div(batch.max_queries * group, tile.rows)
     ragged = ragged_tiles(tokens * group, sequences, tile.rows)

@@ -4,6 +4,7 @@ Most heads are one piece. Latent attention's 576 values are pieces of 512 and 64
 to 1024 would not fit in shared memory.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,6 +17,12 @@ def padded(width: int) -> int:
 @triton.constexpr_function
 def first_size(width: int) -> int:
     return 1 << width.bit_length() - 1 if width > 256 else max(16, 1 << (width - 1).bit_length())
+
+
+def is_first_piece(v: torch.Tensor, k: torch.Tensor) -> bool:
+    """Then one load serves for both, as in latent attention."""
+    same = v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    return same and v.shape[-1] == first_size(k.shape[-1]) < k.shape[-1]
 
 
 @triton.jit

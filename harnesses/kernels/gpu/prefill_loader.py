@@ -11,11 +11,22 @@ from harnesses.kernels.gpu.hopper import at, barriers, signal, wait, wait_for_re
 from harnesses.kernels.gpu.online_softmax import KEY_BLOCK
 
 # A tile's rows are (query, head) pairs of one sequence that share a key head.
-ROWS, HALF = gl.constexpr(128), gl.constexpr(64)
+HALF = gl.constexpr(64)  # The rows of one reducer.
 KEYS = gl.constexpr(KEY_BLOCK[2])
+PIECE = gl.constexpr(128)  # The most columns of one buffer.
+LATENT = gl.constexpr(576)  # The width of the keys whose first four pieces are their values.
 
-_STAGES = gl.constexpr(4)
 _NOTE = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))  # Every thread holds all of it.
+
+
+@gluon.constexpr_function
+def tile_rows(width: int) -> int:
+    return HALF.value * (1 if width == LATENT.value else 2)
+
+
+@gluon.constexpr_function
+def _piece(width: int, first: int) -> int:
+    return min(PIECE.value, width - first)
 
 
 @gluon.constexpr_function
@@ -30,18 +41,30 @@ def _keys_that_share_a_page(page: int, width: int) -> int:
 
 
 @gluon.jit
+def _buffers(DTYPE: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr) -> tl.tuple:
+    """For each piece of a head, `COUNT` buffers of 64 rows."""
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    pieces: tl.tuple = ()
+    for first in gl.static_range(0, WIDTH, PIECE):
+        pieces += (gl.allocate_shared_memory(DTYPE, (COUNT, KEYS, _piece(WIDTH, first)), SWIZZLED),)
+    return pieces
+
+
+@gluon.jit
 def allocate(DTYPE: gl.constexpr, WIDTH: gl.constexpr) -> tl.tuple:
     """A tile's note and queries, and a ring of keys and values. Each ends in `ready` and `free`.
 
-    Each of the loader's 128 threads reports its own copies, and both halves of a tile free them.
+    A narrow head's keys and values share a turn of the ring, and a wide head's take one each.
+    Each of the loader's 128 threads reports its own copies, and both reducers free them.
     """
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    STAGES: gl.constexpr = 2 if WIDTH == LATENT else 4
     note = gl.allocate_shared_memory(gl.int32, (8,), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    queries = gl.allocate_shared_memory(DTYPE, (2, HALF, WIDTH), SWIZZLED)
-    keys = gl.allocate_shared_memory(DTYPE, (_STAGES, KEYS, WIDTH), SWIZZLED)
-    values = gl.allocate_shared_memory(DTYPE, (_STAGES, KEYS, WIDTH), SWIZZLED)
+    queries = _buffers(DTYPE, tile_rows(WIDTH) // HALF, WIDTH)
+    ring = _buffers(DTYPE, STAGES, WIDTH)
+    if WIDTH <= PIECE:
+        ring += _buffers(DTYPE, STAGES, WIDTH)
     tiles = note, queries, barriers(1, 128 + 1), barriers(1, 2)
-    return tiles, (keys, values, barriers(_STAGES, 128), barriers(_STAGES, 2))
+    return tiles, (ring, barriers(STAGES, 128), barriers(STAGES, 2))
 
 
 @gluon.jit
@@ -70,7 +93,11 @@ def receive(tiles: tl.tuple, turn: gl.tensor) -> tl.tuple:
 
 @gluon.jit
 def _find_sequence(
-    offsets: gl.tensor, sequences: gl.tensor, tile: gl.tensor, GROUP: gl.constexpr
+    offsets: gl.tensor,
+    sequences: gl.tensor,
+    tile: gl.tensor,
+    GROUP: gl.constexpr,
+    ROWS: gl.constexpr,
 ) -> tl.tuple:
     """`ragged.find_sequence` by bisection, which needs no exchange between warps."""
     sequence, after = 0, sequences
@@ -104,10 +131,20 @@ def _pages(
 
 
 @gluon.jit
-def _copy(target: gl.shared_memory_descriptor, rows: gl.tensor, real: gl.tensor) -> None:
+def _copy(pieces: tl.tuple, turn: gl.tensor, rows: gl.tensor, real: gl.tensor) -> None:
     """Starts a copy of the rows at these pointers. Those that are not real become zeros."""
-    column = gl.arange(0, target.shape[1], gl.SliceLayout(0, coalesced(target.shape[1])))
-    async_copy.async_copy_global_to_shared(target, rows[:, None] + column[None, :], real[:, None])
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, coalesced(pieces[0].shape[2]))
+    for piece in gl.static_range(len(pieces)):
+        column = piece * PIECE + gl.arange(0, pieces[piece].shape[2], LAYOUT)[None, :]
+        target = at(pieces[piece], turn)
+        async_copy.async_copy_global_to_shared(target, rows[:, None] + column, real[:, None])
+
+
+@gluon.jit
+def _rows(
+    x: tl.tuple, kv_head: gl.tensor, page: gl.tensor, slot: gl.tensor, STRIDES: gl.constexpr
+) -> gl.tensor:
+    return x[0] + kv_head * x[1] + page * STRIDES[0] + slot.to(gl.int64) * STRIDES[1]
 
 
 @gluon.jit
@@ -123,51 +160,56 @@ def load(
     V_STRIDES: gl.constexpr,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
+    WIDTH: gl.constexpr,
     PAGE: gl.constexpr,
 ) -> None:
     """Claims tiles backwards, so that a sequence's longest start first."""
     _, queries, _, queries_free = tiles
-    keys, values, ready, free = blocks
+    ring, ready, free = blocks
     query_offsets, key_lengths, key_index, table_stride, sequences = batch
     items, claimed = work
-    WIDTH: gl.constexpr = keys.shape[2]
-    place = gl.arange(0, KEYS, gl.SliceLayout(1, coalesced(WIDTH)))
+    ROWS: gl.constexpr = tile_rows(WIDTH)
+    COLUMNS: gl.constexpr = _piece(WIDTH, 0)
+    place = gl.arange(0, KEYS, gl.SliceLayout(1, coalesced(COLUMNS)))
     turn, block, item = gl.cast(0, gl.uint32), gl.cast(0, gl.uint32), items - 1 - gl.program_id(0)
     while item >= 0:
-        sequence, tile = _find_sequence(query_offsets, sequences, item // KV_HEADS, GROUP)
+        sequence, tile = _find_sequence(query_offsets, sequences, item // KV_HEADS, GROUP, ROWS)
         first_query, length = gl.load(query_offsets + sequence), gl.load(key_lengths + sequence)
         count, first_row = gl.load(query_offsets + sequence + 1) - first_query, tile * ROWS
         if (first_row >= 0) & (first_row < count * GROUP):
             kv_head = (item % KV_HEADS).to(gl.int64)
             end = gl.minimum(length - count + (first_row + ROWS - 1) // GROUP + 1, length)
             table = key_index + sequence.to(gl.int64) * table_stride
-            coming = _pages(table, 0, end, place, PAGE, WIDTH)
+            coming = _pages(table, 0, end, place, PAGE, COLUMNS)
 
             wait_for_reuse(queries_free, turn)
-            for half in gl.static_range(2):
+            for half in gl.static_range(ROWS // HALF):
                 row = first_row + half * HALF + place
                 token, head = first_query + row // GROUP, kv_head * GROUP + row % GROUP
                 rows = q[0] + token.to(gl.int64) * q[1] + head * q[2]
-                _copy(queries.index(half), rows, row < count * GROUP)
+                _copy(queries, gl.to_tensor(half), rows, row < count * GROUP)
             facts = count, item % KV_HEADS, first_query, length - count, first_row, end
             _announce(tiles, turn, facts)
             turn += 1
 
             for start in range(0, end, KEYS):
                 page = coming.to(gl.int64)
-                coming = _pages(table, start + KEYS, end, place, PAGE, WIDTH)
+                coming = _pages(table, start + KEYS, end, place, PAGE, COLUMNS)
                 slot = place
                 if PAGE:
                     slot = (place if KEYS % PAGE == 0 else start + place) % PAGE
-                k_rows = (
-                    k[0] + kv_head * k[1] + page * K_STRIDES[0] + slot.to(gl.int64) * K_STRIDES[1]
-                )
-                v_rows = (
-                    v[0] + kv_head * v[1] + page * V_STRIDES[0] + slot.to(gl.int64) * V_STRIDES[1]
-                )
+                real, keys = place < end - start, _rows(k, kv_head, page, slot, K_STRIDES)
                 wait_for_reuse(free, block)
-                _copy(at(keys, block), k_rows, place < end - start)
-                _copy(at(values, block), v_rows, place < end - start)
+                if WIDTH <= PIECE:
+                    _copy(ring[:1], block, keys, real)
+                    _copy(ring[1:], block, _rows(v, kv_head, page, slot, V_STRIDES), real)
+                else:
+                    _copy(ring, block, keys, real)
+                    if WIDTH != LATENT:
+                        async_copy.mbarrier_arrive(at(ready, block), increment_count=False)
+                        block += 1
+                        wait_for_reuse(free, block)
+                        _copy(ring, block, _rows(v, kv_head, page, slot, V_STRIDES), real)
                 async_copy.mbarrier_arrive(at(ready, block), increment_count=False)
                 block += 1
         item = items - 1 - gl.num_programs(0) - gl.atomic_add(claimed, 1, sem="relaxed")

@@ -25,16 +25,17 @@ pytestmark = pytest.mark.slow
 )
 def test_each_pass_fits(hopper, heads, kv_heads, width, v_width, sunk):  # noqa: F811
     q, k, out = blank(64, heads, width), blank(64, kv_heads, width), blank(64, heads, v_width)
-    v, sinks = blank(64, kv_heads, v_width), blank(heads) if sunk else None
+    v, sinks = k[..., :v_width], blank(heads) if sunk else None
     layout, cache = (indices(2), indices(1)), k.unflatten(0, (4, 16))
     paged, packed = AttentionBatch(*layout, 1, None, indices(1, 64)), (*layout, 64, indices(1))
     gpu.attention(q[:1], cache, cache[..., :v_width], paged, 0.1, sinks=sinks)
     gpu.attention(q, k, v, AttentionBatch(*packed), 0.1, sinks=sinks)
     gpu.attention_backward(out, q, k, v, AttentionBatch(*packed), 0.1, out, sinks=sinks)
-    forward = ["_attention", "_merge_spans", "_attention"]
+    forward = ["_attention", "_merge_spans", "_attention_prefill"]
     assert [it.name for it in hopper] == [*forward, "_query_gradients", "_key_gradients"]
     assert all(it.metadata.shared <= HOPPER_SHARED_MEMORY for it in hopper)
-    assert not any(re.search(r"atom\.|div\.full", it.asm["ptx"]) for it in hopper[:3])
+    # Prefill's one atomic claims tiles, and is of integers.
+    assert not any(re.search(r"atom\.\S*\.f32|div\.full", it.asm["ptx"]) for it in hopper[:3])
 
 
 def test_values_within_the_keys_are_loaded_once(compiled):  # noqa: F811

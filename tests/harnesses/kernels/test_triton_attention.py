@@ -129,20 +129,27 @@ def test_attention_has_the_same_bits_however_many_programs_share_the_keys(monkey
 
 
 @pytest.mark.gpu
-def test_specialised_prefill_has_the_general_kernels_bits_in_a_ragged_batch(monkeypatch):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "page"),
+    [(32, 4, 128, 16), (64, 8, 64, 16), (16, 2, 256, 1088), (128, 1, 576, 16), (12, 1, 576, 16)],
+)
+def test_specialised_prefill_has_the_general_kernels_bits_in_a_ragged_batch(
+    monkeypatch, heads, kv_heads, width, page
+):
     """More tiles than SMs, padding at both ends, and queries that have no keys."""
     counts = [700, 0, 40, 5, *[1] * 300, 130]
     lengths = [2100, 9, 7, 0, *range(3, 903, 3), 1025]
-    q = random(sum(counts) + 203, 32, 128)
-    keys, values, table = paginate(*random(2, sum(lengths), 4, 128), lengths, 16)
+    q = random(sum(counts) + 203, heads, width)
+    keys, values, table = paginate(*random(2, sum(lengths), kv_heads, width), lengths, page)
+    values = keys[..., :512] if width == 576 else values
+    sinks = 3 + random(heads) if width == 64 else None
     batch = describe(counts, lengths, first_query=3, block_table=table)
     assert attention_module.prefill.suits(q, keys, values, batch)
-    out, graph = torch.empty_like(q), torch.cuda.CUDAGraph()
-    gpu.attention(q, keys, values, batch, 0.1, out)
+    out, graph = gpu.attention(q, keys, values, batch, 0.1, sinks=sinks), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        gpu.attention(q, keys, values, batch, 0.1, out)
+        gpu.attention(q, keys, values, batch, 0.1, out, sinks=sinks)
     monkeypatch.setattr(attention_module.prefill, "suits", lambda *_: False)
-    expected = gpu.attention(q, keys, values, batch, 0.1)
+    expected = gpu.attention(q, keys, values, batch, 0.1, sinks=sinks)
     for _ in range(3):
         out.fill_(math.nan)
         graph.replay()

@@ -102,7 +102,6 @@ def test_gradients(dtype, heads, kv_heads, width, v_width, window, sunk):
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_sink_takes_no_weight_or_all_of_it_at_its_extremes():
-    """On Hopper, this holds the general kernel to the specialised one."""
     length = sized(9, 600)
     q, k, v = random(3, length, 2, sized(16, 64))
     operands = q, k, v, describe([length], [length], key_offsets=integers([0])), 0.2
