@@ -117,7 +117,7 @@ def _inference_defaults(setup: Setup, fixed: dict[str, Any]) -> dict[str, Any]:
         state_bytes = slots * sum(mixer.state_bytes(it, side.layout.tp) for it in mixers)
         stage = len(spec.blocks(Attention))
     token_bytes = 2 * stage * kv_heads * spec.attention.head_size * fixed["params_dtype"].itemsize
-    defaults = {
+    return {
         "block_size_tokens": block,
         "buffer_size_gb": (tokens * token_bytes + state_bytes) / 2**30,
         "max_requests": requests,
@@ -126,6 +126,5 @@ def _inference_defaults(setup: Setup, fixed: dict[str, Any]) -> dict[str, Any]:
         "enable_chunked_prefill": True,
         "enable_prefix_caching": not mixers,
         "gc_mode": "default",
+        "async_sched_mode": "async",
     }
-    # A stopwatch cannot tell prefill from decode in passes that overlap.
-    return defaults | {"async_sched_mode": "legacy" if setup.timed else "async"}

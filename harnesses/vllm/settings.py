@@ -52,6 +52,7 @@ def _check_class(config: dict[str, Any]) -> None:
 
 def _create_config(setup: Setup, folder: str) -> Any:
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
     layout, options = setup.side.layout, setup.side.engine_options
     fixed = limits.FIXED | {
@@ -71,7 +72,8 @@ def _create_config(setup: Setup, folder: str) -> Any:
 
     def create(own: dict[str, Any]) -> Any:
         try:
-            return EngineArgs(**defaults(setup) | own | options | fixed).create_engine_config()
+            arguments = EngineArgs(**defaults(setup) | own | options | fixed)
+            return arguments.create_engine_config(UsageContext.LLM_CLASS if setup.timed else None)
         except UsageError:
             raise
         except (ValueError, TypeError, AttributeError, KeyError, NotImplementedError) as error:
@@ -101,11 +103,10 @@ def _check_cpu_hybrid(config: Any) -> None:
 def defaults(setup: Setup) -> dict[str, Any]:
     """Where certify's differ from vLLM's."""
     chosen = DEFAULTS | cache.defaults(setup)
-    if setup.side.options.get("enable_chunked_prefill") is False:
-        del chosen["max_num_batched_tokens"]  # vLLM then makes room for the longest prompt.
-    if setup.timed:  # A stopwatch cannot tell prefill from decode in passes that overlap.
-        chosen["async_scheduling"] = False
-    elif not _on_cpu() and (setup.config.steps or setup.config.suite != "quick"):
+    # Without chunks, vLLM makes room for the longest prompt. A GPU is timed at vLLM's own budget.
+    if setup.side.options.get("enable_chunked_prefill") is False or (setup.timed and not _on_cpu()):
+        del chosen["max_num_batched_tokens"]
+    if not (setup.timed or _on_cpu()) and (setup.config.steps or setup.config.suite != "quick"):
         chosen["enable_sleep_mode"] = True
     return chosen
 
