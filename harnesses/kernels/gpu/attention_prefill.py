@@ -28,7 +28,7 @@ def _reduce_tiles(
     tiles: tl.tuple,
     blocks: tl.tuple,
     out: gl.tensor,
-    scratch: gl.tensor,
+    room: tl.tuple,
     sinks: gl.tensor,
     scale: gl.tensor,
     KV_HEADS: gl.constexpr,
@@ -55,7 +55,7 @@ def _reduce_tiles(
             signal(free, turn)
             part = narrow.reduce_keys(held, blocks, block, end, rows)
         else:
-            part = wide.reduce_keys(queries, blocks, block, end, rows, scratch, WHICH)
+            part = wide.reduce_keys(queries, blocks, block, end, rows, room, WHICH)
             signal(free, turn)
         peak, total, mixed, block = part
 
@@ -117,16 +117,17 @@ def _attention_prefill(
     _zero_padding(out, before, after, tokens, KV_HEADS * GROUP * V_WIDTH)
     tiles, blocks = loader.allocate(out.dtype.element_ty, WIDTH)
     work, batch = (items, claimed), (query_offsets, key_lengths, key_index, table_stride, sequences)
+    room = scratch, wide.mailbox(out.dtype.element_ty) if WIDTH == LATENT else ()
     scale *= LOG2_E
     gl.warp_specialize(
         [
             (
                 _reduce_tiles,
-                (tiles, blocks, out, scratch, sinks, scale, KV_HEADS, GROUP, V_WIDTH, 0),
+                (tiles, blocks, out, room, sinks, scale, KV_HEADS, GROUP, V_WIDTH, 0),
             ),
             (
                 _reduce_tiles,
-                (tiles, blocks, out, scratch, sinks, scale, KV_HEADS, GROUP, V_WIDTH, 1),
+                (tiles, blocks, out, room, sinks, scale, KV_HEADS, GROUP, V_WIDTH, 1),
             ),
             (
                 loader.load,
