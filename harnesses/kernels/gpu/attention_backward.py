@@ -10,7 +10,6 @@ import triton.language as tl
 
 from harnesses.kernels.batch import AttentionBatch
 from harnesses.kernels.gpu import attention_pieces as pieces
-from harnesses.kernels.gpu.attention import is_wide
 from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.launch import ceil_div, launch
 from harnesses.kernels.gpu.online_softmax import FLOOR
@@ -19,10 +18,20 @@ from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 # Rows, keys, warps and stages. A row is a (query, head) pair, as in the forward pass.
 QUERY_TILE = 128, 64, 8, 3
 KEY_TILE = 64, 128, 8, 3
-WIDE_TILE = 16, 16, 4, 2
+WIDE_TILES = (128, 32, 8, 2), (64, 32, 4, 2)  # The same two for heads of up to 256.
+FLOAT32_TILE = 16, 16, 4, 2
 LATENT_TILE = 16, 16, 8, 2
 
 _LAYOUT = ["query_offsets", "key_lengths", "key_offsets"]
+
+
+def choose_tiles(q: torch.Tensor) -> tuple[tuple[int, ...], ...]:
+    """For the queries' kernel and the keys'."""
+    if q.shape[2] > 256:
+        return LATENT_TILE, LATENT_TILE
+    if q.itemsize == 4:
+        return FLOAT32_TILE, FLOAT32_TILE
+    return WIDE_TILES if q.shape[2] > 128 else (QUERY_TILE, KEY_TILE)
 
 
 @triton.jit
@@ -224,14 +233,14 @@ def attention_backward(
         *(batch.query_offsets, batch.key_lengths, batch.key_offsets, sequences, float(scale)),
         *(kv_heads, heads // kv_heads, width, v.shape[2], window or 0),
     )
-    small = LATENT_TILE if width > 256 else WIDE_TILE if is_wide(q) else None
+    query_tile, key_tile = choose_tiles(q)
     if sequences:
-        rows, keys, warps, stages = small or QUERY_TILE
+        rows, keys, warps, stages = query_tile
         programs = ragged_tiles(tokens * heads // kv_heads, sequences, rows) * kv_heads
         arguments = log_totals, means, out, sinks, *shared, rows, keys
         launch(_query_gradients, programs, grad_q, *arguments, num_warps=warps, num_stages=stages)
 
-        rows, keys, warps, stages = small or KEY_TILE
+        rows, keys, warps, stages = key_tile
         programs = ceil_div(len(k), sequences * keys) * sequences * kv_heads
         arguments = grad_v, log_totals, means, *shared, rows, keys
         launch(_key_gradients, programs, grad_k, *arguments, num_warps=warps, num_stages=stages)
