@@ -9,7 +9,8 @@ from harnesses.kernels.gpu.exp import accurate_exp
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 
-_ROWS, _COLUMNS = 16, 64
+# Rows and columns that a program takes at once.
+PREFILL_TILE, DECODE_TILE = (16, 64), (1, 256)
 _PIECE = 128  # Rows of a long sequence for one program.
 
 
@@ -114,12 +115,13 @@ def causal_conv(
     capacity, _, kept = (0, 0, 0) if state is None else state.shape
     piece = _PIECE * ceil_div(window, _PIECE) if len(x) > 2 * batch.count > 0 else 0
     pieces = ragged_tiles(len(x), batch.count, piece) if piece else batch.count
+    rows, columns = PREFILL_TILE if piece else DECODE_TILE
     launch(
         _causal_conv,
-        pieces * ceil_div(channels, _COLUMNS),
+        pieces * ceil_div(channels, columns),
         *(out, x, weight, bias, batch.offsets, batch.slots, state),
         *(x.stride(0), batch.count, capacity),
         *((0, 0, 0) if state is None else state.stride()),
-        *(channels, window, kept, next_power_of_two(kept), _ROWS, _COLUMNS, piece),
+        *(channels, window, kept, next_power_of_two(kept), rows, columns, piece),
     )
     return out

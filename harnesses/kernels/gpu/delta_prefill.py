@@ -117,8 +117,9 @@ def delta_prefill(
 ) -> None:
     """It takes the general kernel's arguments."""
     parts: gl.constexpr = WIDTH // ROWS
-    sequence, head = gl.program_id(0) // (parts * HEADS), gl.program_id(0) // parts % HEADS
-    group, top = head // (HEADS // GROUPS), gl.program_id(0) % parts * ROWS
+    program = gl.num_programs(0) - 1 - gl.program_id(0)  # Backwards, as in `mamba_prefill`.
+    sequence, head = program // (parts * HEADS), program // parts % HEADS
+    group, top = head // (HEADS // GROUPS), program % parts * ROWS
     p = top + gl.arange(0, ROWS, gl.SliceLayout(1, _HELD))[:, None]
     n = gl.arange(0, LANES, gl.SliceLayout(0, _HELD))[None, :]
     slot = sequence if slots is None else gl.load(slots + sequence)

@@ -165,8 +165,10 @@ def _mamba_prefill(
 ) -> None:
     """`x`, `b` and `c` come with their first two strides."""
     across: gl.constexpr = WIDTH // ROWS
-    sequence, head = gl.program_id(0) // (across * HEADS), gl.program_id(0) // across % HEADS
-    group, top = head // (HEADS // GROUPS), gl.program_id(0) % across * ROWS
+    # Backwards: an engine's decodes come first, and would make a prefill's programs share SMs.
+    program = gl.num_programs(0) - 1 - gl.program_id(0)
+    sequence, head = program // (across * HEADS), program // across % HEADS
+    group, top = head // (HEADS // GROUPS), program % across * ROWS
     slot = sequence if slots is None else gl.load(slots + sequence)
     start = gl.load(offsets + sequence)
     length = gl.load(offsets + sequence + 1) - start
