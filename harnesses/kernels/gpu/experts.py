@@ -7,15 +7,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harnesses.kernels.gpu.activations import activate
 from harnesses.kernels.gpu.grouped_matmul import (
+    TILES,
     choose_tile,
     find_rows,
     grouped_matmul,
     worth_copying,
 )
 from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
-from harnesses.kernels.gpu.matmul import add_last, dot_in_order
+from harnesses.kernels.gpu.matmul import dot_in_order
 from harnesses.kernels.gpu.mxfp8 import round_to_mxfp8, rounded
 from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
+from harnesses.kernels.gpu.persistent_matmul import add_last
 
 
 @triton.jit
@@ -182,6 +184,7 @@ def experts(
         width % tile.depth == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=128 if tile == TILES[-1][1] else None,  # So that an SM holds two programs.
     )
     shares = None if b2 is None else probs
     return grouped_matmul(hidden, w2, offsets, b2, order, s2, shares).view(*ids.shape, width)

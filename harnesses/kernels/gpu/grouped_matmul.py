@@ -7,9 +7,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harnesses.kernels.gpu.hopper import on_hopper
 from harnesses.kernels.gpu.launch import Tile, ceil_div, launch, next_power_of_two
-from harnesses.kernels.gpu.matmul import FLOAT32_TILES, add_last, dot_in_order
+from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
 from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
-from harnesses.kernels.gpu.persistent_matmul import copyable
+from harnesses.kernels.gpu.persistent_matmul import add_last, copyable
 
 # Each with the most rows that an expert may have on average for it to be chosen.
 TILES = (

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.gpu.launch import MULTIPROCESSORS, Tile, ceil_div, launch
-from harnesses.kernels.gpu.persistent_matmul import copyable, persistent_matmul
+from harnesses.kernels.gpu.persistent_matmul import add_last, copyable, persistent_matmul
 
 # For 16-bit inputs, largest first. Tensor cores take K sixteen at a time under all of them.
 TILES = (
@@ -72,12 +72,6 @@ def dot_in_order(
     return total
 
 
-@triton.jit
-def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """`total + bias`. Triton would fold a plain sum into the start of a lone dot's accumulator."""
-    return tl.fma(total, tl.full((), 1.0, total.dtype), bias.to(total.dtype))
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     out: tl.tensor,
@@ -124,8 +118,8 @@ def matmul(
     if not depth:  # The kernel counts on at least one product.
         x, weight, depth = x.new_zeros((rows, 1)), weight.new_zeros((columns, 1)), 1
     out = x.new_empty((rows, columns), dtype=out_dtype)
-    if rows > 16 and bias is None and x.dtype == out_dtype and copyable(x, weight, out):
-        return persistent_matmul(out, x, weight)
+    if rows > 16 and x.dtype == out_dtype and copyable(x, weight, out):
+        return persistent_matmul(out, x, weight, bias)
     tile = choose_tile(rows, columns, x.itemsize)
     launch(
         _matmul,

@@ -41,11 +41,18 @@ def _corner(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     return band_start + place % band_height, place // band_height
 
 
+@triton.jit
+def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """`total + bias`. Triton would fold a plain sum into the start of a lone dot's accumulator."""
+    return tl.fma(total, tl.full((), 1.0, total.dtype), bias.to(total.dtype))
+
+
 @triton.jit(do_not_specialize=["down", "across", "steps"])
 def _persistent_matmul(
     out: tl.tensor_descriptor,
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
+    bias: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
     steps: tl.tensor,
@@ -66,6 +73,9 @@ def _persistent_matmul(
             total = tl.dot(a, b.T, total)
         finished += tl.num_programs(0)
         row, column = _corner(finished, down, across)
+        if bias is not None:
+            place = column * BLOCK_N + tl.arange(0, BLOCK_N)
+            total = add_last(total, tl.load(bias + place, place < out.shape[1], 0.0)[None, :])
         out.store([row * BLOCK_M, column * BLOCK_N], total.to(out.dtype))
 
 
@@ -80,7 +90,9 @@ def copyable(*matrices: torch.Tensor) -> bool:
     )
 
 
-def persistent_matmul(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def persistent_matmul(
+    out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
     """Fill `out` with the bits that `matmul`'s own kernel gives."""
     tile = choose_tile(*out.shape)
     down, across = ceil_div(len(x), tile.rows), ceil_div(len(weight), tile.columns)
@@ -89,9 +101,10 @@ def persistent_matmul(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) 
             TensorDescriptor.from_tensor(out, [tile.rows, tile.columns]),
             TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-            *(down, across, ceil_div(x.shape[1], tile.depth), *tile[:3]),
+            *(bias, down, across, ceil_div(x.shape[1], tile.depth), *tile[:3]),
             down * across > MULTIPROCESSORS,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            enable_fp_fusion=False,
         )
     return out
