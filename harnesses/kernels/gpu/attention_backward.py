@@ -139,7 +139,8 @@ def _query_gradients(
         at, present = (first_key + key) * KV_HEADS + kv_head, key < end
         keys, values = _load(k, at, present, WIDTH), _load(v, at, present, V_WIDTH)
         scores, slopes = pieces.inner(queries, keys) * (scale * LOG2_E), pieces.inner(given, values)
-        scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
+        if start + BLOCK_N - 1 > length - count + place * BLOCK_M // GROUP:
+            scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
         if WINDOW:
             scores = tl.where(key[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -198,7 +199,8 @@ def _key_gradients(
             slopes = pieces.inner(values, given)
             weights = tl.exp2(scores - tl.load(log_totals + vector, real, float("inf"))[None, :])
             position = length - count + row[None, :] // GROUP
-            weights = tl.where(key[:, None] <= position, weights, 0.0)
+            if start + BLOCK_N - 1 > length - count + first // GROUP:
+                weights = tl.where(key[:, None] <= position, weights, 0.0)
             if WINDOW:
                 weights = tl.where(key[:, None] > position - WINDOW, weights, 0.0)
             slopes = weights * (slopes - tl.load(means + vector, real, 0.0)[None, :])

@@ -10,7 +10,7 @@ from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.ragged import find_sequence, ragged_tiles
 
 # Rows and columns that a program takes at once.
-PREFILL_TILE, DECODE_TILE = (16, 64), (1, 256)
+PREFILL_TILE, DECODE_TILE = (16, 128), (1, 256)
 _PIECE = 128  # Rows of a long sequence for one program.
 
 

@@ -7,7 +7,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harnesses.kernels.gpu.activations import activate
 from harnesses.kernels.gpu.grouped_matmul import (
-    TILES,
     choose_tile,
     find_rows,
     grouped_matmul,
@@ -184,7 +183,7 @@ def experts(
         width % tile.depth == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        maxnreg=128 if tile == TILES[-1][1] else None,  # So that an SM holds two programs.
+        maxnreg=128 if tile.warps == 8 else None,  # So that an SM holds two programs.
     )
     shares = None if b2 is None else probs
     return grouped_matmul(hidden, w2, offsets, b2, order, s2, shares).view(*ids.shape, width)

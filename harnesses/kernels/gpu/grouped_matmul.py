@@ -16,7 +16,8 @@ TILES = (
     (8, Tile(16, 64, 128, 4, 4)),
     (20, Tile(32, 128, 128, 4, 3)),
     (96, Tile(64, 128, 64, 4, 3)),
-    (float("inf"), Tile(128, 128, 64, 8, 3)),
+    (384, Tile(128, 128, 64, 8, 3)),
+    (float("inf"), Tile(128, 128, 64, 4, 3)),
 )
 # With more rows, dequantising a weight once beats doing so in every tile.
 MXFP8_TILES = (
