@@ -2,7 +2,7 @@
 
 import socket
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ from harnesses.limits.releases import untested
 from harnesses.models.classes import architecture_of, sized_spec
 from harnesses.models.synthetic import synthetic_tensor
 from harnesses.precision.side import as_both_store, check_recipe, read_back
+
+Named = tuple[str, torch.Tensor]
 
 
 class Coordinates(NamedTuple):
@@ -83,6 +85,11 @@ class TorchHarness(Harness):
     @abstractmethod
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         """Copy this rank's part of the whole tensor into place, without communicating."""
+
+    def write_weights(self, tensors: Iterable[Named]) -> None:
+        """A refit's, by name. It must take every one, since other ranks wait for that."""
+        for name, tensor in tensors:
+            self.write_weight(name, tensor)
 
     def coordinates(self) -> Coordinates:
         """Once loaded. An engine with several ranks reads them from its own process groups."""
@@ -172,11 +179,12 @@ class TorchHarness(Harness):
                 self.substitutions.append("refits go over gloo instead of NCCL")
         generating = self.setup.role == "generation"
         with self.asleep() if generating else nullcontext():
-            self._transfer(transfers, bridge.index)
+            self.write_weights(self._transfer(transfers, bridge.index))
         if generating:
             self.weights_changed()
 
-    def _transfer(self, transfers: Sequence[Transfer], me: int) -> None:
+    def _transfer(self, transfers: Sequence[Transfer], me: int) -> Iterator[Named]:
+        """Send this rank's tensors, and yield those that it is to write."""
         source = self.trainer or self
         for transfer in transfers:
             assert self._bridge is not None
@@ -189,7 +197,7 @@ class TorchHarness(Harness):
                 dtype = getattr(torch, transfer.dtype)
                 tensor = self._bridge.receive(transfer.shape, dtype, sender).to(self.device)
             if me in transfer.writers:
-                self.write_weight(transfer.name, tensor)
+                yield transfer.name, tensor
             self.progress(0)
 
     @torch.no_grad()
@@ -197,12 +205,16 @@ class TorchHarness(Harness):
         """The new weights are synthetic, so neither side needs the other's memory."""
         seed = (self.setup.model.synthetic_seed or 0) + 1
         kinds = {name: self.read_weight(name).to("meta") for name in sorted(self.weight_names())}
-        with self.asleep():
+
+        def tensors() -> Iterator[Named]:
             for name, kind in kinds.items():
                 wide = kind.dtype == torch.float32
                 values = synthetic_tensor(seed, name, kind.shape, self.device, wide, self.spec)
-                self.write_weight(name, values.to(kind.dtype))
+                yield name, values.to(kind.dtype)
                 self.progress(0)
+
+        with self.asleep():
+            self.write_weights(tensors())
         self.weights_changed()
         return None
 

@@ -1,6 +1,6 @@
 """The harness for `engine: vllm`. vLLM is imported only once its environment is set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -203,6 +203,13 @@ class VllmHarness(TorchHarness):
 
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         self.network.load_weights([(name, tensor)])
+
+    def write_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """In one call, since each indexes the model's parameters and experts anew."""
+        if type(self).write_weight is VllmHarness.write_weight:
+            self.network.load_weights(tensors)
+        else:  # A subclass's own way of writing is what the run must test.
+            super().write_weights(tensors)
 
     def reload(self) -> str | None:
         return self._why_no_refit() or super().reload()

@@ -54,7 +54,7 @@ class Sampler(ABC):
 
 class SamplerV2(Sampler):
     def logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        return self._normalisers()[0].compute_token_logprobs(logits, tokens[:, None])[:, 0]
+        return self._normaliser().compute_token_logprobs(logits, tokens[:, None])[:, 0]
 
     def instead_of_drawing(self, draw: Draw) -> None:
         def sample(original: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -99,15 +99,17 @@ class SamplerV2(Sampler):
             is_replaced(module, "compute_token_logprobs") for module in self._normalisers()
         )
 
-    def _normalisers(self) -> list[Any]:
-        """The module of `compute_token_logprobs`, and those that copied the name from it.
-
-        A module that is imported later copies what it finds.
-        """
+    def _normaliser(self) -> Any:
+        """The module of `compute_token_logprobs`."""
         name = "vllm.v1.worker.cpu.logprob"
         if self.runner.device.type != "cpu" or not has_module(name):
             name = "vllm.v1.worker.gpu.sample.logprob"
         require(found := importlib.import_module(name), "compute_token_logprobs")
+        return found
+
+    def _normalisers(self) -> list[Any]:
+        """It, and those that copied the name from it. One imported later copies what it finds."""
+        found = self._normaliser()
         loaded = (it for name, it in [*sys.modules.items()] if name.startswith("vllm.v1.worker."))
         return [found, *(it for it in loaded if "compute_token_logprobs" in vars(it))]
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harnesses.vllm import VllmHarness
 from tests.faults.running import only
 from tests.harnesses.vllm import inside
 from tests.harnesses.vllm.forked import run_forked
@@ -57,6 +58,19 @@ def test_either_kind_of_returned_logprob_certifies_under_truncation(tmp_path, mo
     report = run_forked(tmp_path / "run", *TRUNCATED, f"generation.options.logprobs_mode={mode}")
     assert_certified(report)
     assert report.sides["generation"].settings["logprobs_mode"] == mode
+
+
+class KeepsItsFinalNorm(VllmHarness):
+    def write_weight(self, name, tensor):
+        if name != "model.norm.weight":
+            super().write_weight(name, tensor)
+
+
+@pytest.mark.slow
+def test_a_refit_goes_through_a_subclass_that_writes_weights_its_own_way(tmp_path):
+    engine = "generation.engine=tests.harnesses.vllm.test_runs:KeepsItsFinalNorm"
+    report = run_forked(tmp_path / "run", engine, "steps=1", "grpo.learning_rate=1e-2")
+    assert report.verdict == "FAILED" and report.refits[1].differing == ["model.norm.weight"]
 
 
 def test_a_replaced_kernel_runs_inside_vllm_and_is_found(tmp_path):
