@@ -60,13 +60,17 @@ def test_matmul_has_the_same_bits_under_every_tile(monkeypatch, dtype, depth, co
 @pytest.mark.parametrize(
     ("depth", "columns"), sized([(72, 40)], [(4096, 6144), (2688, 10304), (72, 40)])
 )
-def test_the_persistent_matmul_has_the_same_bits_under_every_tile(monkeypatch, depth, columns):
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_persistent_matmul_has_the_same_bits_under_every_tile(
+    monkeypatch, depth, columns, biased
+):
     x, weight = random(sized(19, 1100), depth + 8)[:, 8:], random(columns, depth)
-    expected = gpu.matmul(x, weight, None, torch.float32).to(HALF)
+    bias = random(columns) if biased else None
+    expected = gpu.matmul(x, weight, bias, torch.float32).to(HALF)
     monkeypatch.delattr(matmul_module, "_matmul")
     for tile in persistent_module.TILES:
         monkeypatch.setattr(persistent_module, "choose_tile", lambda *_, tile=tile: tile)
-        assert_same_bits(gpu.matmul(x, weight, None, HALF), expected)
+        assert_same_bits(gpu.matmul(x, weight, bias, HALF), expected)
 
 
 def test_an_empty_sum_is_zero():

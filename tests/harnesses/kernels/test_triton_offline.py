@@ -250,6 +250,17 @@ def test_decode_merges_spans_only_where_the_table_has_room_for_several(compiled)
     assert [it.name for it in compiled] == ["_attention", "_attention", "_merge_spans"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [64, 16_384])
+def test_every_persistent_tile_has_room_for_a_bias(compiled, monkeypatch, rows):
+    module = import_module(f"{gpu.__name__}.persistent_matmul")
+    for tile in module.TILES:
+        monkeypatch.setattr(module, "choose_tile", lambda *_, tile=tile: tile)
+        gpu.matmul(blank(rows, 2880), blank(1024, 2880), blank(1024), torch.bfloat16)
+        assert compiled[-1].name == "_persistent_matmul"
+        assert compiled[-1].metadata.shared <= HOPPER_SHARED_MEMORY, tile
+
+
 def test_the_deepest_matmul_pipeline_fits_in_shared_memory(compiled):
     for rows in 512, 1536:  # One tile a program, and three.
         multiply(rows, torch.bfloat16, torch.bfloat16)
