@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from certify.protocol import Job, Lap, Outcome, Progress, Setup, UsageError, Work
-from harnesses.base import Coordinates, TorchHarness
+from harnesses.base import Coordinates, Named, TorchHarness
 from harnesses.common.platform import DTYPES
 from harnesses.common.probes import RouteLog, WatchedCalls
 from harnesses.common.readout import OUR_DRAW
@@ -130,7 +130,7 @@ class VllmHarness(TorchHarness):
 
         self.network, source = network, Weights(self.setup.model)
 
-        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        def tensors() -> Iterator[Named]:
             for name, piece in find_pieces(network, self.spec).items():
                 yield name, source.load(name, piece.shape, self.device)
                 self.progress(0)
@@ -204,7 +204,7 @@ class VllmHarness(TorchHarness):
     def write_weight(self, name: str, tensor: torch.Tensor) -> None:
         self.network.load_weights([(name, tensor)])
 
-    def write_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def write_weights(self, tensors: Iterable[Named]) -> None:
         """In one call, since each indexes the model's parameters and experts anew."""
         if type(self).write_weight is VllmHarness.write_weight:
             self.network.load_weights(tensors)

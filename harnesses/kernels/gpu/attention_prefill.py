@@ -19,7 +19,7 @@ from harnesses.kernels.gpu.exp import LOG2_E
 from harnesses.kernels.gpu.hopper import on_hopper, signal
 from harnesses.kernels.gpu.launch import MULTIPROCESSORS, launch
 from harnesses.kernels.gpu.prefill_loader import HALF, KEYS, LATENT, PIECE
-from harnesses.kernels.gpu.prefill_softmax import mma
+from harnesses.kernels.gpu.prefill_softmax import BY_ROW, mma
 from harnesses.kernels.gpu.ragged import ragged_tiles
 
 
@@ -48,7 +48,7 @@ def _reduce_tiles(
     while facts[0] > 0:
         count, kv_head, first_query, cached, first_row, end = facts
         first_row += WHICH % HALVES * HALF
-        own = first_row + gl.arange(0, HALF, gl.SliceLayout(1, mma(KEYS)))
+        own = first_row + gl.arange(0, HALF, BY_ROW)
         rows = scale, cached + own // GROUP, cached + first_row // GROUP
         if V_WIDTH == COLUMNS:
             held = queries[0].index(WHICH).load(gl.DotOperandLayout(0, mma(KEYS), 2))

@@ -165,7 +165,7 @@ def _mamba_prefill(
 ) -> None:
     """`x`, `b` and `c` come with their first two strides."""
     across: gl.constexpr = WIDTH // ROWS
-    # Backwards: an engine's decodes come first, and would make a prefill's programs share SMs.
+    # Backwards: an engine's decodes come first, and can make a prefill's programs share SMs.
     program = gl.num_programs(0) - 1 - gl.program_id(0)
     sequence, head = program // (across * HEADS), program // across % HEADS
     group, top = head // (HEADS // GROUPS), program % across * ROWS

@@ -18,6 +18,9 @@ def mma(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
+BY_ROW = gl.constexpr(gl.SliceLayout(1, mma(KEYS)))  # Of one value for each row.
+
+
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.zeros((HALF, COLUMNS), gl.float32, mma(COLUMNS))
@@ -25,7 +28,7 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def floor() -> gl.tensor:
-    return gl.full((HALF,), FLOOR, gl.float32, gl.SliceLayout(1, mma(KEYS)))
+    return gl.full((HALF,), FLOOR, gl.float32, BY_ROW)
 
 
 @gluon.jit
@@ -50,7 +53,7 @@ def weigh(
 
 @gluon.jit
 def add_up(totals: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(tree_sum(totals).reshape(HALF), gl.SliceLayout(1, mma(KEYS)))
+    return gl.convert_layout(tree_sum(totals).reshape(HALF), BY_ROW)
 
 
 @gluon.jit

@@ -14,11 +14,10 @@ from harnesses.kernels.gpu import prefill_softmax as softmax
 from harnesses.kernels.gpu.hopper import at, barriers, signal, wait, wait_for_reuse
 from harnesses.kernels.gpu.online_softmax import SPAN
 from harnesses.kernels.gpu.prefill_loader import HALF, KEYS, PIECE
-from harnesses.kernels.gpu.prefill_softmax import mma
+from harnesses.kernels.gpu.prefill_softmax import BY_ROW, mma
 
 SCRATCH = gl.constexpr(2 * HALF * PIECE)  # The floats of one reducer.
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, mma(PIECE), 2))
-_BY_ROW = gl.constexpr(gl.SliceLayout(1, mma(KEYS)))
 
 
 @gluon.jit
@@ -107,8 +106,8 @@ def _follow_span(
     mixed = softmax.zeros(PIECE), softmax.zeros(PIECE)
     for _ in range(begin, end, KEYS):
         wait(ready, block)
-        rounded, decay = weights.load(_OPERAND), numbers.index(0).load(_BY_ROW)
-        peak, total = numbers.index(1).load(_BY_ROW), numbers.index(2).load(_BY_ROW)
+        rounded, decay = weights.load(_OPERAND), numbers.index(0).load(BY_ROW)
+        peak, total = numbers.index(1).load(BY_ROW), numbers.index(2).load(BY_ROW)
         signal(free, block)
         mixed = _mix(mixed, decay, rounded, blocks, block, 2)
         block += 1
