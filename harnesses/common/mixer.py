@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from certify.core.spec import DeltaRule, Mamba2, ModelSpec
+from certify.protocol import Setup
 from harnesses.common.context import Context
 from harnesses.kernels import Kernels, StateBatch
 
@@ -81,9 +82,10 @@ def _shapes(block: Mamba2 | DeltaRule) -> tuple[int, tuple[int, int, int]]:
     return block.key_heads, (block.value_heads, block.value_size, block.key_size)
 
 
-def most_requests(suite: str) -> int:
-    """The suite's largest batch. An engine reserves states for that many, and no more."""
-    return 64 if suite == "quick" else 320
+def most_requests(setup: Setup) -> int:
+    """The run's largest batch. An engine reserves states for that many, and no more."""
+    timed = setup.config.bench.batch_sizes if setup.timed else []
+    return max([64 if setup.config.suite == "quick" else 320, *timed])
 
 
 def state_bytes(block: Mamba2 | DeltaRule, ranks: int) -> int:

@@ -111,7 +111,7 @@ def _inference_defaults(setup: Setup, fixed: dict[str, Any]) -> dict[str, Any]:
     unit, state_bytes = 64 * side.layout.tp, 0
     requests = MAX_REQUESTS // unit * unit
     if mixers := spec.blocks(Mamba2):
-        requests = -(-mixer.most_requests(setup.config.suite) // unit) * unit
+        requests = -(-mixer.most_requests(setup) // unit) * unit
         asked = side.options.get("max_requests")
         slots = (asked if isinstance(asked, int) else requests) + 1  # One serves idle passes.
         state_bytes = slots * sum(mixer.state_bytes(it, side.layout.tp) for it in mixers)

@@ -78,11 +78,10 @@ def _hybrid_defaults(setup: Setup) -> dict[str, Any]:
 
 def _state_defaults(setup: Setup, state: int, token: int) -> dict[str, Any]:
     """vLLM grows its blocks until one holds a recurrent state. Suites need that size beforehand."""
-    timed = setup.config.bench.batch_sizes if setup.timed else []
     return {
         "block_size": -(-state // (64 * token)) * 64,
         "enable_prefix_caching": False,
-        "max_num_seqs": max([most_requests(setup.config.suite), *timed]),
+        "max_num_seqs": most_requests(setup),
     }
 
 

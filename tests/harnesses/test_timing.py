@@ -140,3 +140,11 @@ def test_the_shipped_benches_run_interleaved_on_a_gpu(engine):
     assert_timed(result, ALL_WORK[:3] * 2 if engine == "vllm" else ALL_WORK[3:])
     decodes = [it for it in result["measurements"] if it["work"] == "decode"]
     assert all(it["graphs"] == ["invariant", "stock"] for it in decodes)
+
+
+@pytest.mark.slow
+def test_a_hybrid_on_megatron_has_states_for_the_largest_timed_batch():
+    settings = "generation.engine=megatron", "bench.roles=[generation]", "bench.batch_sizes=[70]"
+    with mock.patch.object(launchers, "Process", ForkedProcess):
+        result = bench("tiny-hybrid", *settings, "model.layers=3", "bench.against=[]")
+    assert [(it["work"], it["batch_size"]) for it in result["measurements"]][1] == ("decode", 70)
