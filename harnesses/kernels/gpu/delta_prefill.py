@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from harnesses.kernels.batch import StateBatch
+from harnesses.kernels.gpu.claims import claim
 from harnesses.kernels.gpu.delta_step import FACTORS, LANES, dot, update
 from harnesses.kernels.gpu.hopper import on_hopper
 
@@ -114,12 +115,13 @@ def delta_prefill(
     GROUPS: gl.constexpr,
     SIZE: gl.constexpr,
     ROWS: gl.constexpr,
+    work: tl.tuple,
 ) -> None:
-    """It takes the general kernel's arguments."""
+    """It takes the general kernel's arguments, and a `queue`."""
     parts: gl.constexpr = WIDTH // ROWS
-    program = gl.num_programs(0) - 1 - gl.program_id(0)  # Backwards, as in `mamba_prefill`.
-    sequence, head = program // (parts * HEADS), program // parts % HEADS
-    group, top = head // (HEADS // GROUPS), program % parts * ROWS
+    sequence, part = claim(work, parts * HEADS)
+    head, top = part // parts, part % parts * ROWS
+    group = head // (HEADS // GROUPS)
     p = top + gl.arange(0, ROWS, gl.SliceLayout(1, _HELD))[:, None]
     n = gl.arange(0, LANES, gl.SliceLayout(0, _HELD))[None, :]
     slot = sequence if slots is None else gl.load(slots + sequence)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from harnesses.kernels.batch import StateBatch
+from harnesses.kernels.gpu.claims import queue
 from harnesses.kernels.gpu.delta_prefill import OPTIONS, ROWS, delta_prefill, suits
 from harnesses.kernels.gpu.delta_step import FACTORS, LANES, dot, token_factors, update
 from harnesses.kernels.gpu.launch import ceil_div, launch
@@ -91,9 +92,10 @@ def delta_rule(
     A slot outside the state makes its sequence padding: refusing it would need the host.
     """
     (_, heads, width), (_, groups, size) = v.shape, k.shape
-    kernel, rows, options = _delta_rule, _ROWS, {"num_warps": 1}
+    kernel, rows = _delta_rule, _ROWS
+    options: dict[str, object] = {"num_warps": 1}
     if suits(v, k, batch):
-        kernel, rows, options = delta_prefill, ROWS, OPTIONS
+        kernel, rows, options = delta_prefill, ROWS, {**OPTIONS, "work": queue(batch.offsets)}
     out = v.new_zeros(v.shape)
     launch(
         kernel,

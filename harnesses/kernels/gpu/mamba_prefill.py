@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from harnesses.kernels.batch import StateBatch
+from harnesses.kernels.gpu.claims import claim, queue
 from harnesses.kernels.gpu.exp import accurate_exp, softplus
 from harnesses.kernels.gpu.hopper import at, barriers, on_hopper, signal, wait, wait_for_reuse
 from harnesses.kernels.gpu.launch import ceil_div, launch
@@ -154,6 +155,7 @@ def _mamba_prefill(
     c: tl.tuple,
     steps: gl.tensor,
     d: gl.tensor,
+    work: tl.tuple,
     offsets: gl.tensor,
     slots: gl.tensor,
     state: gl.tensor,
@@ -165,10 +167,9 @@ def _mamba_prefill(
 ) -> None:
     """`x`, `b` and `c` come with their first two strides."""
     across: gl.constexpr = WIDTH // ROWS
-    # Backwards: an engine's decodes come first, and can make a prefill's programs share SMs.
-    program = gl.num_programs(0) - 1 - gl.program_id(0)
-    sequence, head = program // (across * HEADS), program // across % HEADS
-    group, top = head // (HEADS // GROUPS), program % across * ROWS
+    sequence, part = claim(work, across * HEADS)
+    head, top = part // across, part % across * ROWS
+    group = head // (HEADS // GROUPS)
     slot = sequence if slots is None else gl.load(slots + sequence)
     start = gl.load(offsets + sequence)
     length = gl.load(offsets + sequence + 1) - start
@@ -240,7 +241,7 @@ def mamba_prefill(
         batch.count * heads * width // ROWS.value,
         out,
         *((it, *it.stride()[:2]) for it in (x, b, c)),
-        *(steps, d, batch.offsets, batch.slots, state),
+        *(steps, d, queue(batch.offsets), batch.offsets, batch.slots, state),
         *((0, 0) if state is None else (len(state), state.stride(0))),
         *(heads, width, b.shape[1]),
         maxnreg=80,  # On average, so that an SM holds two programs.

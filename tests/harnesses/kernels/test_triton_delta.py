@@ -1,5 +1,7 @@
 """The delta rule's Triton kernels: at Qwen3.5's shapes on a GPU, small when interpreted."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from harnesses.kernels import gpu
 from harnesses.kernels.gpu.delta_prefill import suits
 from tests.harnesses.kernels import checks, recurrent
 from tests.harnesses.kernels.recurrent import packed
-from tests.harnesses.kernels.test_triton_mamba import assert_gradients, doubles, dtypes
+from tests.harnesses.kernels.test_triton_mamba import MIXED, assert_gradients, doubles, dtypes
 from tests.harnesses.kernels.triton_setup import (  # noqa: F401
     DEVICE,
     HALF,
@@ -78,6 +80,15 @@ if not INTERPRETED:
         checks.assert_same_bits(whole, stepped)
         assert whole[1, 0, :, 0].signbit().all() and not whole[1, 0, :, 0].any()
         assert not result[18:].any()  # Its slot is outside the state.
+
+    def test_a_prefill_among_decodes_has_the_bits_of_the_general_kernel(monkeypatch):
+        inputs, batch = rule_inputs(sum(MIXED)), packed(MIXED, DEVICE)
+        states = random(len(MIXED), 32, 128, 128, dtype=torch.float32).repeat(2, 1, 1, 1, 1)
+        assert suits(inputs[2], inputs[1], batch)
+        result = gpu.delta_rule(*inputs, batch, states[0])
+        monkeypatch.setattr(import_module(f"{gpu.__name__}.delta_rule"), "suits", lambda *_: False)
+        checks.assert_same_bits(result, gpu.delta_rule(*inputs, batch, states[1]))
+        checks.assert_same_bits(*states)
 
     def test_decode_steps_replay_from_a_cuda_graph():
         inputs, batch = rule_inputs(64), packed([1, 1, 1], DEVICE, [2, -1, 0])

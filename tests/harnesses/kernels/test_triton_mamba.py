@@ -25,6 +25,7 @@ from tests.harnesses.kernels.triton_setup import (  # noqa: F401
 )
 
 LENGTHS = sized([1, 5], [1, 300, 2, 129])
+MIXED = [*[1] * 40, 700, 0, 9, 700, 1, 33]  # Many more programs than a GPU holds at once.
 HEADS, WIDTH, GROUPS, SIZE = sized((2, 9, 2, 5), (64, 64, 8, 128))
 dtypes = pytest.mark.parametrize("dtype", sized([HALF], [HALF, torch.float32]))
 orders = pytest.mark.parametrize("after", [False, True])
@@ -166,6 +167,15 @@ if not INTERPRETED:
             checks.assert_same_bits(step[0], result[at])
         checks.assert_same_bits(whole, stepped)
         assert not result[18:].any()  # Its slot is outside the state.
+
+    def test_a_prefill_among_decodes_has_the_bits_of_the_general_kernel(monkeypatch):
+        inputs, batch = scan_inputs(sum(MIXED)), packed(MIXED, DEVICE)
+        states = random(len(MIXED), HEADS, WIDTH, SIZE, dtype=torch.float32).repeat(2, 1, 1, 1, 1)
+        assert suits(inputs[0], inputs[2], batch)
+        result = gpu.mamba_scan(*inputs, batch, states[0])
+        monkeypatch.setattr(import_module(f"{gpu.__name__}.mamba_scan"), "suits", lambda *_: False)
+        checks.assert_same_bits(result, gpu.mamba_scan(*inputs, batch, states[1]))
+        checks.assert_same_bits(*states)
 
     def test_decode_steps_replay_from_a_cuda_graph():
         (x, *taps), scan = conv_inputs(64), scan_inputs(64)
