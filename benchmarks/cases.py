@@ -55,7 +55,7 @@ def moe() -> Iterator[Case]:
         from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
         functions["vLLM"] = lambda x, ids, probs: fused_experts(x, w1, w2, probs, ids)
-    return _routed(functions, (1, 8, 64, 256, 1024, 4096), 2)
+    return _routed(functions, (1, 8, 64, 256, 1024, 4096, 16384), 2)
 
 
 def mxfp8() -> Iterator[Case]:

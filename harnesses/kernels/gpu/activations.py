@@ -21,7 +21,7 @@ _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(1.5957692), tl.constexpr(0.07135482)
 @triton.jit
 def _clamp(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tuple:
     """NaN stays NaN."""
-    limit = tl.full((), LIMIT, tl.float32)
+    limit = tl.cast(LIMIT, tl.float32)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     return tl.where(gate > limit, limit, gate), up
 

@@ -16,10 +16,10 @@ from harnesses.kernels.gpu import prefill_softmax as softmax
 from harnesses.kernels.gpu import prefill_wide as wide
 from harnesses.kernels.gpu.attention_pieces import is_first_piece
 from harnesses.kernels.gpu.exp import LOG2_E
-from harnesses.kernels.gpu.hopper import on_hopper, signal
+from harnesses.kernels.gpu.hopper import mma, on_hopper, signal
 from harnesses.kernels.gpu.launch import MULTIPROCESSORS, launch
 from harnesses.kernels.gpu.prefill_loader import HALF, KEYS, LATENT, PIECE
-from harnesses.kernels.gpu.prefill_softmax import BY_ROW, mma
+from harnesses.kernels.gpu.prefill_softmax import BY_ROW
 from harnesses.kernels.gpu.ragged import ragged_tiles
 
 

@@ -16,6 +16,7 @@ from harnesses.kernels.gpu.launch import ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.matmul import dot_in_order
 from harnesses.kernels.gpu.mxfp8 import round_to_mxfp8, rounded
 from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
+from harnesses.kernels.gpu.persistent_experts import Activation, persistent_experts, suits
 from harnesses.kernels.gpu.persistent_matmul import add_last
 
 
@@ -139,6 +140,37 @@ def _first_product(
     tl.store(hidden + row[:, None] * inner + column, value, real[:, None] & (column < inner))
 
 
+def _activate_product(
+    hidden: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None,
+    order: torch.Tensor,
+    probs: torch.Tensor,
+    activation: Activation,
+    scales: torch.Tensor | None,
+) -> None:
+    (count, size, width), (slots, inner) = weight.shape, hidden.shape
+    (kind, limit, interleaved, top_k), parts = activation, size // inner
+    tile, tiles = choose_tile(slots, count, weight.itemsize), None
+    if scales is None and width % tile.depth == 0 and worth_copying(tile, x, weight):
+        runs = 1 if interleaved else parts  # Of neighbouring rows of the weight, in a tile.
+        shape = [runs, tile.columns // runs, tile.depth]
+        tiles = TensorDescriptor.from_tensor(weight.view(count * runs, -1, width), shape)
+    launch(
+        _first_product,
+        min(slots, ceil_div(slots, tile.rows) + count) * ceil_div(inner, tile.columns // parts),
+        *(hidden, x, weight, scales, tiles, bias, probs, order, offsets, slots, count, inner),
+        *(width, x.stride(0), *weight.stride()[:2], top_k, parts, kind, limit, interleaved),
+        *(next_power_of_two(count + 1), tile.rows, tile.columns, tile.depth),
+        width % tile.depth == 0,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=128 if tile.warps == 8 else None,  # So that an SM holds two programs.
+    )
+
+
 def experts(
     x: torch.Tensor,
     ids: torch.Tensor,
@@ -163,27 +195,16 @@ def experts(
     (count, width, inner), slots = w2.shape, ids.numel()
     order, offsets = (x.new_empty(size, dtype=torch.int32) for size in (slots, count + 1))
     block = 256 if slots <= 512 else 4096
-    arguments = order, offsets, ids.contiguous(), slots, first_expert, count, block
-    launch(_sort_slots, count + 1, *arguments, num_warps=2 if block == 256 else 16)
+    sorting = order, offsets, ids.contiguous(), slots, first_expert, count, block
+    launch(_sort_slots, count + 1, *sorting, num_warps=2 if block == 256 else 16)
 
-    hidden, parts = x.new_empty((slots, inner)), w1.shape[1] // inner
-    kind = "clamped_swiglu" if limit else "swiglu" if parts == 2 else "squared_relu"
-    tile, tiles = choose_tile(slots, count, w1.itemsize), None
-    if scales is None and width % tile.depth == 0 and worth_copying(tile, x, w1):
-        runs = 1 if interleaved else parts  # Of neighbouring rows of `w1`, in a tile.
-        shape = [runs, tile.columns // runs, tile.depth]
-        tiles = TensorDescriptor.from_tensor(w1.view(count * runs, -1, width), shape)
-    launch(
-        _first_product,
-        min(slots, ceil_div(slots, tile.rows) + count) * ceil_div(inner, tile.columns // parts),
-        *(hidden, x, w1, s1, tiles, None if b1 is None else b1.contiguous()),
-        *(probs.contiguous(), order, offsets, slots, count, inner, width),
-        *(x.stride(0), w1.stride(0), w1.stride(1), ids.shape[1], parts, kind, limit, interleaved),
-        *(next_power_of_two(count + 1), tile.rows, tile.columns, tile.depth),
-        width % tile.depth == 0,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=128 if tile.warps == 8 else None,  # So that an SM holds two programs.
-    )
+    hidden, probs = x.new_empty((slots, inner)), probs.contiguous()
+    kind = "clamped_swiglu" if limit else "squared_relu" if w1.shape[1] == inner else "swiglu"
+    activation = Activation(kind, limit, interleaved, ids.shape[1])
+    arguments = hidden, x, w1, offsets, None if b1 is None else b1.contiguous(), order, probs
+    if suits(x, w1, slots):
+        persistent_experts(*arguments, activation)
+    else:
+        _activate_product(*arguments, activation, s1)
     shares = None if b2 is None else probs
     return grouped_matmul(hidden, w2, offsets, b2, order, s2, shares).view(*ids.shape, width)

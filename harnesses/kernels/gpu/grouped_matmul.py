@@ -9,6 +9,7 @@ from harnesses.kernels.gpu.hopper import on_hopper
 from harnesses.kernels.gpu.launch import Tile, ceil_div, launch, next_power_of_two
 from harnesses.kernels.gpu.matmul import FLOAT32_TILES, dot_in_order
 from harnesses.kernels.gpu.mxfp8_matmul import dot_with_mxfp8, scale_words
+from harnesses.kernels.gpu.persistent_experts import persistent_experts, suits
 from harnesses.kernels.gpu.persistent_matmul import add_last, copyable
 
 # Each with the most rows that an expert may have on average for it to be chosen.
@@ -156,6 +157,10 @@ def grouped_matmul(
     if not depth:  # The kernel counts on at least one product.
         x, weight, depth = x.new_zeros((rows, 1)), weight.new_zeros((experts, columns, 1)), 1
     out = x.new_empty((rows, columns))
+    offsets = offsets.contiguous()
+    bias, probs = (None if it is None else it.contiguous() for it in (bias, probs))
+    if suits(x, weight, rows):
+        return persistent_experts(out, x, weight, offsets, bias, places, probs)
     tile = choose_tile(rows, experts, weight.itemsize)
     row_tiles = min(rows, ceil_div(rows, tile.rows) + experts)
     tiles = [None, None]
@@ -166,9 +171,7 @@ def grouped_matmul(
         _grouped_matmul,
         row_tiles * ceil_div(columns, tile.columns),
         out,
-        *(x, weight, scales, *tiles, offsets.contiguous(), places),
-        *(None if it is None else it.contiguous() for it in (bias, probs)),
-        *(rows, experts, columns, depth),
+        *(x, weight, scales, *tiles, offsets, places, bias, probs, rows, experts, columns, depth),
         *(x.stride(0), weight.stride(0), weight.stride(1), next_power_of_two(experts + 1)),
         *(tile.rows, tile.columns, tile.depth, depth % tile.depth == 0),
         num_warps=tile.warps,

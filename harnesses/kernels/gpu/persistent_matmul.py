@@ -34,7 +34,7 @@ def choose_tile(rows: int, columns: int) -> Tile:
 
 
 @triton.jit
-def _corner(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+def corner(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     band_start = tile // (across * _BAND) * _BAND
     band_height = tl.minimum(down - band_start, _BAND)
     place = tile % (across * _BAND)
@@ -44,7 +44,7 @@ def _corner(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
 @triton.jit
 def add_last(total: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """`total + bias`. Triton would fold a plain sum into the start of a lone dot's accumulator."""
-    return tl.fma(total, tl.full((), 1.0, total.dtype), bias.to(total.dtype))
+    return tl.fma(total, tl.cast(1.0, total.dtype), bias.to(total.dtype))
 
 
 @triton.jit(do_not_specialize=["down", "across", "steps"])
@@ -65,14 +65,14 @@ def _persistent_matmul(
     # The store counts tiles for itself, which lets the next tile's loads start before it.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=SEVERAL):
-        row, column = _corner(tile, down, across)
+        row, column = corner(tile, down, across)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(steps):
             a = x.load([row * BLOCK_M, step * BLOCK_K])
             b = weight.load([column * BLOCK_N, step * BLOCK_K])
             total = tl.dot(a, b.T, total)
         finished += tl.num_programs(0)
-        row, column = _corner(finished, down, across)
+        row, column = corner(finished, down, across)
         if bias is not None:
             place = column * BLOCK_N + tl.arange(0, BLOCK_N)
             total = add_last(total, tl.load(bias + place, place < out.shape[1], 0.0)[None, :])

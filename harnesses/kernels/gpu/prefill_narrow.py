@@ -9,10 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from harnesses.kernels.gpu import prefill_softmax as softmax
-from harnesses.kernels.gpu.hopper import at, signal, wait
+from harnesses.kernels.gpu.hopper import at, mma, signal, wait
 from harnesses.kernels.gpu.online_softmax import SPAN
 from harnesses.kernels.gpu.prefill_loader import HALF, KEYS
-from harnesses.kernels.gpu.prefill_softmax import mma
 
 
 @gluon.jit

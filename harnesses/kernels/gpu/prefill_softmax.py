@@ -8,15 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from harnesses.kernels.gpu.exp import LOG2_E
+from harnesses.kernels.gpu.hopper import mma
 from harnesses.kernels.gpu.online_softmax import FLOOR
 from harnesses.kernels.gpu.prefill_loader import HALF, KEYS
 from harnesses.kernels.gpu.tree import tree_sum
-
-
-@gluon.constexpr_function
-def mma(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
 
 BY_ROW = gl.constexpr(gl.SliceLayout(1, mma(KEYS)))  # Of one value for each row.
 

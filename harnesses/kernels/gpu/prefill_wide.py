@@ -11,10 +11,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from harnesses.kernels.gpu import prefill_softmax as softmax
-from harnesses.kernels.gpu.hopper import at, barriers, signal, wait, wait_for_reuse
+from harnesses.kernels.gpu.hopper import at, barriers, mma, signal, wait, wait_for_reuse
 from harnesses.kernels.gpu.online_softmax import SPAN
 from harnesses.kernels.gpu.prefill_loader import HALF, KEYS, PIECE
-from harnesses.kernels.gpu.prefill_softmax import BY_ROW, mma
+from harnesses.kernels.gpu.prefill_softmax import BY_ROW
 
 SCRATCH = gl.constexpr(2 * HALF * PIECE)  # The floats of one reducer.
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, mma(PIECE), 2))
