@@ -25,7 +25,7 @@ from harnesses.kernels.gpu.hopper import at, barriers, mma, on_hopper, signal, w
 from harnesses.kernels.gpu.launch import MULTIPROCESSORS, ceil_div, launch
 from harnesses.kernels.gpu.persistent_matmul import add_last, copyable, corner
 
-MOST_GENERAL_ROWS = 384  # Of an average expert. Up to here, padding to whole tiles costs too much.
+MOST_GENERAL_ROWS = 384  # Of an average expert.
 DEPTH, STAGES = gl.constexpr(64), gl.constexpr(4)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
