@@ -53,6 +53,12 @@ def tp_group() -> Any:
     return get_parallel().tp_group
 
 
+def all_to_all(output: torch.Tensor, shares: torch.Tensor) -> None:
+    """The public method wraps this one in an operator that has no CPU back end."""
+    require(group := tp_group(), "_all_to_all_single")
+    group._all_to_all_single(output, shares)
+
+
 def local_experts(block: Any) -> LocalExperts:
     experts = block.experts
     require(experts, "w13_weight", "w2_weight", "moe_ep_rank", "moe_ep_size", "reduce_results")

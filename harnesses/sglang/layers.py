@@ -17,6 +17,7 @@ from harnesses.kernels import Kernels
 from harnesses.kernels.fusions import add_rms_norm, rms_norm_rope
 from harnesses.kernels.stack import may_fuse
 from harnesses.sglang import compat
+from harnesses.sglang.ranks import gather
 
 OPERATORS = {
     "attention": ["rope", "attention"],
@@ -54,7 +55,7 @@ class Layers:
 
     def row_parallel_linear(self, module: Any, x: Tensor) -> tuple[Tensor, None]:
         ranks = self.group.world_size
-        folding = self.row_slices // ranks, self._gather(ranks)
+        folding = self.row_slices // ranks, gather(ranks)
         y = self.kernels.row_parallel_linear(x, *_parameters(module), *folding)
         return self._share(y, module.reduce_results), None
 
@@ -104,16 +105,13 @@ class Layers:
         # Named only when needed, since a replacement for `experts` need not take them.
         folding: dict[str, Any] = {}
         if self.expert_slices > 1:
-            folding = {"slices": self.expert_slices // ranks, "gather": self._gather(ranks)}
+            folding = {"slices": self.expert_slices // ranks, "gather": gather(ranks)}
         weights = local.first, local.second, moe.activation, local.ids[0]
         outputs = self.kernels.experts(x, ids, probs, *weights, **folding)
         if not local.split:
             # Each slot is zero on all ranks but one, so the order of this sum does not matter.
             outputs = self.group.all_reduce(as_rows(outputs)).view(outputs.shape)
         return self._share(self.kernels.combine(outputs), block.experts.reduce_results)
-
-    def _gather(self, ranks: int) -> Any:
-        return partial(self.group.all_gather, dim=0) if ranks > 1 else None
 
     def _share(self, total: Tensor, reduced_here: bool) -> Tensor:
         """SGLang all-reduces most results later, so one rank keeps the sum: -0.0 moves no bit."""
